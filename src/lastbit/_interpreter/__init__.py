@@ -1,0 +1,1 @@
+"""The walk over a jaxpr that every transform shares."""
