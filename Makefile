@@ -1,0 +1,32 @@
+PYTHON ?= python3
+VENV ?= .venv
+# An extra requirement, such as jax==0.10.2.
+JAX ?= jax
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint bench
+
+demo: $(VENV)/installed
+	$(BIN)/lastbit run examples/train.py
+
+test: $(VENV)/group-test
+	$(BIN)/python -m pytest -n 2
+
+lint: $(VENV)/group-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/group-bench
+	$(BIN)/python -m benchmarks
+
+$(VENV)/installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet "pip>=25.1"
+	$(BIN)/python -m pip install --quiet --editable . "$(JAX)"
+	touch $@
+
+$(VENV)/group-%: $(VENV)/installed
+	$(BIN)/python -m pip install --quiet --group $*
+	touch $@
