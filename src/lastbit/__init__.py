@@ -1,0 +1,39 @@
+"""The precision toolkit for JAX."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from lastbit._audit.audit import audit as audit
+    from lastbit._audit.report import Report as Report
+    from lastbit._audit.sweep import sweep as sweep
+    from lastbit._interpreter.errors import UnsupportedPrimitiveError as UnsupportedPrimitiveError
+    from lastbit._transforms.doubledouble import doubledouble as doubledouble
+    from lastbit._transforms.number import DoubleDouble as DoubleDouble
+
+    _DoubleDouble = DoubleDouble
+
+# Names load on first use: `lastbit run` must not import JAX before the script sets it up.
+_MODULES = {
+    "DoubleDouble": "_transforms.number",
+    "Report": "_audit.report",
+    "UnsupportedPrimitiveError": "_interpreter.errors",
+    "audit": "_audit.audit",
+    "doubledouble": "_transforms.doubledouble",
+    "sweep": "_audit.sweep",
+}
+_ALIASES = {"_DoubleDouble": "DoubleDouble"}  # the name that JAX once gave it
+
+__all__ = ["DoubleDouble", "Report", "UnsupportedPrimitiveError", "audit", "doubledouble", "sweep"]
+
+
+def __getattr__(name: str) -> Any:
+    public = _ALIASES.get(name, name)
+    if public not in _MODULES:
+        raise AttributeError(f"module 'lastbit' has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(f"lastbit.{_MODULES[public]}"), public)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,170 @@
+"""Every import from `jax._src`, and every difference between JAX releases."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.api_util
+import jax.extend.linear_util
+from jax import lax
+from jax._src import config, core, source_info_util
+from jax._src.interpreters import ad, batching, mlir
+from jax._src.interpreters import partial_eval as pe
+from jax._src.util import weakref_lru_cache as _weakref_lru_cache
+
+Jaxpr = Any  # a closed jaxpr: `ClosedJaxpr` before JAX 0.12, `Jaxpr` since
+Equation = Any
+
+weakref_lru_cache: Any = _weakref_lru_cache
+jvp_jaxpr: Any = ad.jvp_jaxpr
+batch_jaxpr: Any = batching.batch_jaxpr2
+partial_eval_jaxpr: Any = pe.partial_eval_jaxpr_nounits
+partial_eval_jaxpr_for_remat: Any = pe.partial_eval_jaxpr_custom
+user_frames: Any = source_info_util.user_frames
+user_context: Any = source_info_util.user_context
+
+fma: Callable[..., jax.Array] | None = getattr(lax, "fma", None)  # JAX 0.12.1 and later
+
+_ClosedJaxpr: Any = core.ClosedJaxpr
+_Jaxpr: Any = core.Jaxpr
+
+
+def is_jaxpr(value: Any) -> bool:
+    return isinstance(value, _ClosedJaxpr | _Jaxpr)
+
+
+def closed(jaxpr: Any) -> Jaxpr:
+    """`jaxpr` as a closed jaxpr; some primitives hold open ones."""
+    return jaxpr if isinstance(jaxpr, _ClosedJaxpr) else pe.close_jaxpr(jaxpr)
+
+
+@weakref_lru_cache
+def _constants_as_inputs(jaxpr: Jaxpr) -> Jaxpr:
+    return closed(pe.convert_constvars_jaxpr(jaxpr.jaxpr))
+
+
+def hoist_constants(jaxpr: Jaxpr) -> tuple[Jaxpr, list[Any]]:
+    """A jaxpr that takes `jaxpr`'s constants as its first inputs, and those constants."""
+    return (_constants_as_inputs(jaxpr), list(jaxpr.consts)) if jaxpr.consts else (jaxpr, [])
+
+
+def without_dead_code(jaxpr: Jaxpr) -> Jaxpr:
+    """`jaxpr` less the equations that reach no output and have no effect."""
+    bare, constants = hoist_constants(jaxpr)
+    live, _ = pe.dce_jaxpr(bare.jaxpr, [True] * len(bare.out_avals), instantiate=True)
+    if not constants:
+        return closed(live)
+    count = len(constants)
+    rebound = live.replace(constvars=live.invars[:count], invars=live.invars[count:])
+    return _ClosedJaxpr(rebound, constants)
+
+
+def trace(fun: Callable[..., Any], avals: Sequence[Any]) -> Jaxpr:
+    """The jaxpr of a flat function on abstract values, with their shardings and weak types."""
+    debug_info = jax.api_util.debug_info("lastbit", fun, avals, {}).with_unknown_names()
+    wrapped = jax.extend.linear_util.wrap_init(fun, debug_info=debug_info)
+    jaxpr, _, constants = pe.trace_to_jaxpr_dynamic(wrapped, avals)
+    return _ClosedJaxpr(jaxpr, constants)
+
+
+def scan_counts(params: dict[str, Any]) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many are carried."""
+    if "num_consts" in params:
+        return params["num_consts"], params["num_carry"]
+    constants, carry, _ = params["ft_in"].unpack()
+    return len(constants), len(carry)
+
+
+def is_in_current_trace(value: Any) -> bool:
+    """Whether `value` is a tracer of the innermost transformation."""
+    return isinstance(value, core.Tracer) and value._trace is core.trace_ctx.trace
+
+
+def module_cache(module_context: Any) -> dict[Any, Any]:
+    """A dictionary that lives as long as the module being lowered."""
+    cache: dict[Any, Any] = module_context.cached_primitive_lowerings
+    return cache
+
+
+def automatic(mesh: Any) -> Any:
+    """`mesh`, with the compiler in charge of the axes that were explicit."""
+    if not mesh.explicit_axes:
+        return mesh
+    kinds = jax.sharding.AxisType
+    types = tuple(kinds.Auto if kind == kinds.Explicit else kind for kind in mesh.axis_types)
+    return mesh.update(axis_types=types)
+
+
+@contextlib.contextmanager
+def untyped_sharding() -> Iterator[None]:
+    """Leave sharding to the compiler: kernels reshape and slice any axis, which types forbid."""
+    mesh = automatic(jax.sharding.get_abstract_mesh())
+    with config._check_vma(False), jax.sharding.use_abstract_mesh(mesh):
+        yield
+
+
+@contextlib.contextmanager
+def equation_context(equation: Equation) -> Iterator[None]:
+    """The settings that `equation` was traced under, with today's mesh."""
+    mesh = jax.sharding.get_abstract_mesh()
+    with equation.ctx.manager:
+        previous = config.abstract_mesh_context_manager.swap_local(mesh)
+        try:
+            yield
+        finally:
+            config.abstract_mesh_context_manager.set_local(previous)
+
+
+def untyped(aval: Any) -> Any:
+    """`aval` without its sharding, its varying axes and its weak type."""
+    return core.ShapedArray(aval.shape, aval.dtype) if isinstance(aval, core.ShapedArray) else aval
+
+
+def lower_untyped(fun: Callable[..., Any], context: Any, *operands: Any) -> Sequence[Any]:
+    """Lower `fun` with x64 on, and with sharding left to the compiler.
+
+    `jax.enable_x64` does not outlive tracing, so it must be entered while lowering.
+    """
+    bare = context.replace(
+        avals_in=[untyped(aval) for aval in context.avals_in],
+        avals_out=[untyped(aval) for aval in context.avals_out],
+    )
+    with jax.enable_x64(True), untyped_sharding():
+        results = mlir.lower_fun(fun, multiple_results=True)(bare, *operands)
+    context.set_tokens_out(bare.tokens_out)
+    return [
+        mlir.lower_with_sharding_in_types(context, result, aval)
+        for result, aval in zip(results, context.avals_out, strict=True)
+    ]
+
+
+def outer_effects(jaxpr: Jaxpr) -> Any:
+    """The effects of `jaxpr` that a caller can see."""
+    return {e for e in jaxpr.effects if not isinstance(e, core.InternalMutableArrayEffect)}
+
+
+def transpose(fun: Callable[..., Any], avals: Sequence[Any], cotangents: Sequence[Any]) -> Any:
+    """`jax.linear_transpose` on abstract values, for a flat function that mixes dtypes."""
+    debug_info = jax.api_util.debug_info("lastbit", fun, avals, {}).with_unknown_names()
+    wrapped = jax.extend.linear_util.wrap_init(fun, debug_info=debug_info)
+    unknowns = [pe.PartialVal.unknown(aval) for aval in avals]
+    linear, _, residuals = pe.trace_to_jaxpr_nounits(wrapped, unknowns, instantiate=True)
+    linear = pe.convert_constvars_jaxpr(_ClosedJaxpr(linear, residuals).jaxpr)
+    undefined = [ad.UndefinedPrimal(aval) for aval in avals]
+    results = ad.backward_pass(linear, False, (), [*residuals, *undefined], cotangents)
+    return [ad.instantiate_zeros(result) for result in results[len(residuals) :]]
+
+
+@functools.cache
+def _built_in_primitives() -> frozenset[Any]:
+    modules = [module for name, module in sys.modules.items() if name.startswith("jax._src.lax")]
+    members = (member for module in modules for member in vars(module).values())
+    return frozenset(member for member in members if isinstance(member, core.Primitive))
+
+
+def is_built_in(primitive: Any) -> bool:
+    """Whether `primitive` is one of `jax.lax`'s, which take any float dtype that XLA does."""
+    return primitive in _built_in_primitives()

@@ -1,0 +1,111 @@
+"""What the interpreter asks of an arithmetic."""
+
+import abc
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+from jax import Array, lax
+
+from lastbit import _compat
+from lastbit._formats import is_complex, is_inexact
+from lastbit._interpreter.sites import Site
+from lastbit._words import Format, Words, round_to
+from lastbit._words.convert import convert
+from lastbit._words.error_free import rounded
+
+Value = Any  # `Words` for a real or complex float; otherwise the array, key or token itself
+
+_SHARDING_PARAMS = ("sharding", "out_sharding")
+
+
+def has_float_dtype(aval: Any) -> bool:
+    return hasattr(aval, "dtype") and is_inexact(aval.dtype)
+
+
+class Arithmetic(abc.ABC):
+    """What a float is, and what the primitives that compute do to it. Must be hashable."""
+
+    has_effects: ClassVar[bool] = True  # whether prints and other side effects take place
+
+    @abc.abstractmethod
+    def format(self, dtype: np.dtype) -> Format:
+        """How a float that the program traced as `dtype` is held."""
+
+    @abc.abstractmethod
+    def apply(self, call: "Call") -> Sequence[Value] | None:
+        """The results of a primitive on floats, or None where there is no rule."""
+
+    @abc.abstractmethod
+    def unsupported(self, call: "Call") -> Sequence[Value]:
+        """What becomes of a primitive that nothing has a rule for."""
+
+    @abc.abstractmethod
+    def around(self, inner: "Arithmetic") -> "Arithmetic":
+        """The arithmetic of a function that was itself transformed with `inner`."""
+
+    def enter(self, array: Any) -> Value:
+        """A value that plain JAX computed."""
+        if not has_float_dtype(array):
+            return array
+        if is_complex(array.dtype):
+            kept = lax.complex(rounded(array.real), rounded(array.imag))
+        else:
+            kept = rounded(array)
+        return convert(Words([kept], 1), self.format(array.dtype))
+
+    def constant(self, value: Any, aval: Any) -> Value:
+        """A literal, or an array that the program closed over."""
+        if not has_float_dtype(aval):
+            return value
+        format = self.format(aval.dtype)
+        if isinstance(value, Array):
+            return convert(Words([value], 1), format)
+        exact = np.asarray(value).astype(aval.dtype).astype(format.dtype)
+        return Words([lax.convert_element_type(exact, format.dtype)], format.count)
+
+
+def leave(value: Value, aval: Any) -> Any:
+    """`value` rounded once, to the dtype that the program traced it in."""
+    return round_to(value, aval.dtype) if isinstance(value, Words) else value
+
+
+@dataclass(frozen=True)
+class Call:
+    """One site about to run."""
+
+    site: Site
+    operands: Sequence[Value]
+    arithmetic: Arithmetic
+    interpret: Callable[..., list[Value]]  # (jaxpr, operands[, arithmetic]), beneath this site
+    x64: bool  # the setting that the program was traced under
+
+    @property
+    def params(self) -> dict[str, Any]:
+        return self.site.params
+
+    @property
+    def out_formats(self) -> list[Any]:
+        """The format of each result, or None for one that is no float."""
+        return [
+            self.arithmetic.format(aval.dtype) if has_float_dtype(aval) else None
+            for aval in self.site.out_avals
+        ]
+
+    def bind(self, *arrays: Any, **changes: Any) -> list[Any]:
+        """Run the primitive itself on plain arrays, with `changes` to its parameters."""
+        primitive = self.site.equation.primitive
+        untyped = {name: None for name in _SHARDING_PARAMS if self._is_sharding_type(name)}
+        params = primitive.get_bind_params(self.params | untyped | changes)
+        with _compat.equation_context(self.site.equation):
+            results = primitive.bind(*arrays, **params)
+        return list(results) if primitive.multiple_results else [results]
+
+    def _is_sharding_type(self, name: str) -> bool:
+        return name in self.params and self.site.name != "sharding_constraint"
+
+    def run_as_traced(self) -> list[Value]:
+        """Round the operands, and run the primitive as the user wrote it."""
+        arrays = map(leave, self.operands, self.site.in_avals)
+        return [self.arithmetic.enter(result) for result in self.bind(*arrays)]

@@ -1,0 +1,112 @@
+"""The primitive that carries a transformed function.
+
+It holds the user's jaxpr and an arithmetic. JAX's transformations act on the user's
+jaxpr and wrap the result again (see `transformations`); only lowering runs kernels.
+"""
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.extend import core
+from jax.interpreters import mlir
+
+from lastbit import _compat
+from lastbit._interpreter.arithmetic import Arithmetic, leave
+from lastbit._interpreter.layout import Layout, flatten, group, spread
+from lastbit._interpreter.walk import CARRIER_NAME, interpret
+from lastbit._words.container import from_leaves, to_leaves
+from lastbit._words.convert import convert
+from lastbit._words.fusion import guard, operation_count
+
+carrier_p = core.Primitive(CARRIER_NAME)
+carrier_p.multiple_results = True
+# Any high-level primitive in the user's jaxpr is expanded by the interpreter.
+carrier_p.is_high = lambda *avals, **params: False  # type: ignore[method-assign]
+
+
+def call(
+    jaxpr: _compat.Jaxpr,
+    arrays: Sequence[Any],
+    *,
+    arithmetic: Arithmetic,
+    inputs: Layout,
+    outputs: Layout,
+    x64: bool,
+) -> list[Any]:
+    """Run a closed jaxpr in `arithmetic`, on and to arrays laid out as `inputs` and `outputs`."""
+    jaxpr, constants = _compat.hoist_constants(jaxpr)
+    results: list[Any] = carrier_p.bind(
+        *constants,
+        *arrays,
+        jaxpr=jaxpr,
+        arithmetic=arithmetic,
+        inputs=(None,) * len(constants) + inputs,
+        outputs=outputs,
+        x64=x64,
+    )
+    return results
+
+
+def stored_avals(avals: Sequence[Any], layout: Layout) -> list[Any]:
+    stored = [
+        aval.update(dtype=format.leaf_dtype, weak_type=False) if format else aval
+        for aval, format in zip(avals, layout, strict=True)
+    ]
+    return spread(stored, layout)
+
+
+@carrier_p.def_effectful_abstract_eval
+def _abstract_eval(
+    *_: Any, jaxpr: _compat.Jaxpr, arithmetic: Arithmetic, outputs: Layout, **__: Any
+) -> tuple[list[Any], Any]:
+    return stored_avals(jaxpr.out_avals, outputs), _compat.outer_effects(jaxpr)
+
+
+@_compat.weakref_lru_cache
+def _interpreted(
+    jaxpr: _compat.Jaxpr, arithmetic: Arithmetic, inputs: Layout, outputs: Layout, x64: bool
+) -> Any:
+    program = weakref.ref(jaxpr)
+
+    def extended(*arrays: Any) -> list[Any]:
+        jaxpr = program()
+        operands = [
+            convert(from_leaves(leaves, format), arithmetic.format(aval.dtype))
+            if format
+            else arithmetic.enter(leaves[0])
+            for leaves, format, aval in zip(group(arrays, inputs), inputs, jaxpr.in_avals, strict=True)
+        ]
+        results = interpret(jaxpr, operands, arithmetic, x64=x64)
+        return flatten(
+            to_leaves(convert(result, format)) if format else [leave(result, aval)]
+            for result, format, aval in zip(results, outputs, jaxpr.out_avals, strict=True)
+        )
+
+    return jax.jit(extended)
+
+
+def _lower(context: Any, *operands: Any, jaxpr: _compat.Jaxpr, **params: Any) -> Sequence[Any]:
+    run = _interpreted(jaxpr, *(params[n] for n in ("arithmetic", "inputs", "outputs", "x64")))
+
+    def guarded(*arrays: Any) -> Any:  # calls in a row fuse as kernels in a row do
+        return run(*guard(arrays, operation_count(run.trace(*arrays).jaxpr.jaxpr)))
+
+    with jax.disable_jit(False):
+        return _compat.lower_untyped(guarded, context, *operands)
+
+
+mlir.register_lowering(carrier_p, _lower, cacheable=False)  # a guard looks at its surroundings
+
+
+@_compat.weakref_lru_cache
+def _compiled(jaxpr: _compat.Jaxpr, params: tuple[tuple[str, Any], ...]) -> Callable[..., Any]:
+    program = weakref.ref(jaxpr)
+    return jax.jit(lambda *arrays: carrier_p.bind(*arrays, jaxpr=program(), **dict(params)))
+
+
+@carrier_p.def_impl
+def _run_eagerly(*arrays: Any, jaxpr: _compat.Jaxpr, **params: Any) -> Any:
+    with jax.disable_jit(False):
+        return _compiled(jaxpr, tuple(params.items()))(*arrays)

@@ -1,0 +1,55 @@
+"""A transformed function inside another: its program runs in both arithmetics' composition."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from lastbit._interpreter.arithmetic import Call, Value, has_float_dtype
+from lastbit._interpreter.layout import group
+from lastbit._words import Format, Words, order, round_to
+from lastbit._words.arithmetic import add
+from lastbit._words.container import make_complex
+from lastbit._words.convert import convert, working_format
+
+
+def _join(leaves: Sequence[Words], stored: Format, target: Format) -> Words:
+    """The sum of a stored number's words, each of which is itself a multi-word number."""
+    words = [part for x in leaves for part in (x.real, x.imag)] if stored.packs else leaves
+    wide = [convert(word, working_format(target)) for word in words]
+    return convert(functools.reduce(add, wide), target)
+
+
+def _separate(value: Words, stored: Format, outer: Format) -> list[Words]:
+    """The leaves that `_join` undoes, such that rounding each gives the number's own words."""
+    working = working_format(value.format)
+    rest, words = convert(value, working), []
+    finite = abs(round_to(value, stored.dtype)) < float("inf")
+    for _ in range(stored.count - 1):
+        words.append(convert(Words([round_to(rest, stored.dtype)], 1), working))
+        rest = order.where(finite, rest - words[-1], 0)
+    words.append(convert(convert(rest, outer), working))
+    words[0] = words[0] - (words[-1] - rest)  # what the last word has no room for
+    words = [convert(word, outer) for word in words]
+    return list(map(make_complex, words[::2], words[1::2])) if stored.packs else words
+
+
+def run_nested(call: Call) -> Sequence[Value]:
+    params, outer = call.params, call.arithmetic
+    jaxpr, inner = params["jaxpr"], outer.around(params["arithmetic"])
+
+    def receive(leaves: Sequence[Value], stored: Format | None, aval: Any) -> Value:
+        if not has_float_dtype(aval):
+            return leaves[0]
+        target = inner.format(aval.dtype)
+        return _join(leaves, stored, target) if stored else convert(leaves[0], target)
+
+    def send(value: Value, stored: Format | None, aval: Any) -> Sequence[Value]:
+        if not has_float_dtype(aval):
+            return [value]
+        target = outer.format(aval.dtype)
+        return _separate(value, stored, target) if stored else [convert(value, target)]
+
+    inputs = params["inputs"]
+    operands = list(map(receive, group(call.operands, inputs), inputs, jaxpr.in_avals))
+    results = call.interpret(jaxpr, operands, inner)
+    return [x for leaves in map(send, results, params["outputs"], jaxpr.out_avals) for x in leaves]

@@ -1,0 +1,61 @@
+"""Sites: one primitive application each, with the source line that made it."""
+
+import os
+import sysconfig
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lastbit import _compat
+
+_PACKAGE = str(Path(__file__).parents[1]) + os.sep
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+
+
+def is_library_file(name: str) -> bool:
+    installed = not {"site-packages", "dist-packages"}.isdisjoint(Path(name).parts)
+    return installed or name.startswith((_PACKAGE, _STANDARD_LIBRARY, "<frozen"))
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    """An equation, and the call that reached it; call sites share their sub-jaxprs."""
+
+    equation: _compat.Equation
+    caller: "Site | None"
+
+    @property
+    def name(self) -> str:
+        return str(self.equation.primitive.name)
+
+    @property
+    def params(self) -> dict[str, Any]:
+        params: dict[str, Any] = self.equation.params
+        return params
+
+    @property
+    def in_avals(self) -> list[Any]:
+        return [variable.aval for variable in self.equation.invars]
+
+    @property
+    def out_avals(self) -> list[Any]:
+        return [variable.aval for variable in self.equation.outvars]
+
+    def frames(self) -> Iterator[Any]:
+        """The stack outside JAX, innermost first. A traceback ends at the enclosing call."""
+        site: Site | None = self
+        while site is not None:
+            yield from _compat.user_frames(site.equation.source_info.traceback)
+            site = site.caller
+
+    def user_frame(self) -> Any:
+        """The innermost frame of the user's own code, or else of a library's, or None."""
+        frames = [frame for frame in self.frames() if not frame.file_name.startswith(_PACKAGE)]
+        own = (frame for frame in frames if not is_library_file(frame.file_name))
+        return next(own, frames[0] if frames else None)
+
+    def __str__(self) -> str:
+        frame = self.user_frame()
+        where = f" ({Path(frame.file_name).name}:{frame.start_line})" if frame else ""
+        return f"`{self.name}`{where}"

@@ -1,0 +1,185 @@
+"""The carrier's rules for JAX's transformations: transform the user's jaxpr, and wrap it again.
+
+A tangent or cotangent is stored as its primal is. Residuals keep their tails, so a
+gradient taken outside is as accurate as one taken inside.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.extend import core
+from jax.interpreters import ad, batching
+from jax.interpreters import partial_eval as pe
+
+from lastbit import _compat
+from lastbit._interpreter.arithmetic import has_float_dtype
+from lastbit._interpreter.carrier import call, carrier_p
+from lastbit._interpreter.layout import Layout, flatten, group, spread, where
+
+
+def _merge(mask: Sequence[bool], if_false: Sequence[Any], if_true: Sequence[Any]) -> list[Any]:
+    sources = iter(if_false), iter(if_true)
+    return [next(sources[flag]) for flag in mask]
+
+
+def _any_nonzero(tangents: Sequence[Any], layout: Layout) -> tuple[list[bool], list[Any]]:
+    """Which values have a tangent, and those tangents' arrays."""
+    groups = group(tangents, layout)
+    nonzero = [any(type(t) is not ad.Zero for t in leaves) for leaves in groups]
+    return nonzero, [ad.instantiate_zeros(t) for t in flatten(where(nonzero, groups))]
+
+
+def _jvp(
+    primals: Sequence[Any],
+    tangents: Sequence[Any],
+    *,
+    jaxpr: _compat.Jaxpr,
+    inputs: Layout,
+    outputs: Layout,
+    **params: Any,
+) -> tuple[list[Any], list[Any]]:
+    nonzero, arrays = _any_nonzero(tangents, inputs)
+    derived, nonzero_out = _compat.jvp_jaxpr(jaxpr, nonzero, False)
+    results = call(
+        derived,
+        [*primals, *arrays],
+        inputs=inputs + where(nonzero, inputs),
+        outputs=outputs + where(nonzero_out, outputs),
+        **params,
+    )
+    has_tangent = spread(nonzero_out, outputs)
+    values, derivatives = results[: len(has_tangent)], results[len(has_tangent) :]
+    zeros = [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in where(has_tangent, values, False)]
+    return values, _merge(has_tangent, zeros, derivatives)
+
+
+def _partial_eval(
+    trace: Any, *tracers: Any, jaxpr: _compat.Jaxpr, inputs: Layout, outputs: Layout, **params: Any
+) -> list[Any]:
+    groups = group(tracers, inputs)
+    unknown = [not all(t.is_known() for t in leaves) for leaves in groups]
+    known_part, unknown_part, unknown_out, residual_avals = _compat.partial_eval_jaxpr(
+        jaxpr, unknown, False
+    )
+    residual_layout = tuple(
+        params["arithmetic"].format(aval.dtype) if has_float_dtype(aval) else None
+        for aval in residual_avals
+    )
+    results = call(
+        known_part,
+        [t.pval.get_known() for t in flatten(where(unknown, groups, False))],
+        inputs=where(unknown, inputs, False),
+        outputs=where(unknown_out, outputs, False) + residual_layout,
+        **params,
+    )
+    later = spread(unknown_out, outputs)
+    known, residuals = results[: later.count(False)], results[later.count(False) :]
+    unknown_part, constants = _compat.hoist_constants(unknown_part)
+    staged = trace.default_process_primitive(
+        carrier_p,
+        [*constants, *residuals, *flatten(where(unknown, groups))],
+        params
+        | {
+            "jaxpr": unknown_part,
+            "inputs": (None,) * len(constants) + residual_layout + where(unknown, inputs),
+            "outputs": where(unknown_out, outputs),
+        },
+    )
+    return _merge(later, known, staged)
+
+
+def _partial_eval_in_checkpoint(
+    _saveable: Any, unknown_arrays: Sequence[bool], instantiated: Sequence[bool], equation: Any
+) -> tuple[Any, Any, list[bool], list[bool], list[Any]]:
+    """Inside `jax.checkpoint` nothing of the function is saved, whatever the policy."""
+    params = equation.params
+    inputs, outputs = params["inputs"], params["outputs"]
+    unknown = [any(flags) for flags in group(unknown_arrays, inputs)]
+    known_part, _, unknown_out, _, _ = _compat.partial_eval_jaxpr_for_remat(
+        params["jaxpr"].jaxpr, unknown, True, False, True, jax.checkpoint_policies.nothing_saveable
+    )
+    later = spread(unknown_out, outputs)
+    known_params = params | {
+        "jaxpr": _compat.closed(known_part),
+        "inputs": where(unknown, inputs, False),
+        "outputs": where(unknown_out, outputs, False),
+    }
+    known = equation.replace(
+        invars=list(where(spread(unknown, inputs), equation.invars, False)),
+        outvars=list(where(later, equation.outvars, False)),
+        params=known_params,
+        effects=_compat.outer_effects(known_part),
+    )
+    needed = [v for v in where(instantiated, equation.invars, False) if isinstance(v, core.Var)]
+    return known, equation, later, [True] * len(later), needed
+
+
+@_compat.weakref_lru_cache
+def _transposed(
+    jaxpr: _compat.Jaxpr, linear: tuple[bool, ...], nonzero: tuple[bool, ...]
+) -> _compat.Jaxpr:
+    """From the nonlinear inputs and the nonzero cotangents, to the linear inputs' cotangents."""
+    fixed_avals = where(linear, jaxpr.in_avals, False)
+
+    def pull_back(*operands: Any) -> Any:
+        fixed, cotangents = operands[: len(fixed_avals)], operands[len(fixed_avals) :]
+
+        def linear_part(*varying: Any) -> tuple[Any, ...]:
+            return where(nonzero, core.jaxpr_as_fun(jaxpr)(*_merge(linear, fixed, varying)))
+
+        return _compat.transpose(linear_part, where(linear, jaxpr.in_avals), cotangents)
+
+    cotangent_avals = [aval.to_ct_aval() for aval in where(nonzero, jaxpr.out_avals)]
+    return _compat.without_dead_code(_compat.trace(pull_back, [*fixed_avals, *cotangent_avals]))
+
+
+def _transpose(
+    cotangents: Sequence[Any],
+    *arrays: Any,
+    jaxpr: _compat.Jaxpr,
+    inputs: Layout,
+    outputs: Layout,
+    **params: Any,
+) -> list[Any]:
+    groups = group(arrays, inputs)
+    linear = [any(map(ad.is_undefined_primal, leaves)) for leaves in groups]
+    nonzero, seeds = _any_nonzero(cotangents, outputs)
+    if not seeds:
+        return [None] * len(arrays)
+    results = call(
+        _transposed(jaxpr, tuple(linear), tuple(nonzero)),
+        [*flatten(where(linear, groups, False)), *seeds],
+        inputs=where(linear, inputs, False) + where(nonzero, outputs),
+        outputs=where(linear, inputs),
+        **params,
+    )
+    return _merge(spread(linear, inputs), [None] * len(arrays), results)
+
+
+def _batch(
+    axis_data: Any,
+    arrays: Sequence[Any],
+    axes: Sequence[int | None],
+    *,
+    jaxpr: _compat.Jaxpr,
+    **params: Any,
+) -> tuple[list[Any], list[int | None]]:
+    inputs = params["inputs"]
+    aligned, value_axes = [], []
+    for leaves, leaf_axes in zip(group(arrays, inputs), group(axes, inputs), strict=True):
+        if len(set(leaf_axes)) > 1:
+            pairs = zip(leaves, leaf_axes, strict=True)
+            leaves = [batching.bdim_at_front(x, axis, axis_data.size) for x, axis in pairs]
+            leaf_axes = [0]
+        aligned += leaves
+        value_axes.append(leaf_axes[0])
+    batched, out_axes = _compat.batch_jaxpr(jaxpr, axis_data, tuple(value_axes))
+    return call(batched, aligned, **params), spread(out_axes, params["outputs"])
+
+
+ad.primitive_jvps[carrier_p] = _jvp
+ad.primitive_transposes[carrier_p] = _transpose
+pe.custom_partial_eval_rules[carrier_p] = _partial_eval
+pe.partial_eval_jaxpr_custom_rules[carrier_p] = _partial_eval_in_checkpoint
+batching.fancy_primitive_batchers[carrier_p] = _batch

@@ -1,0 +1,131 @@
+"""The walk over a jaxpr."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import Literal
+
+from lastbit import _compat
+from lastbit._interpreter import movement
+from lastbit._interpreter.arithmetic import Arithmetic, Call, Value, has_float_dtype
+from lastbit._interpreter.control import CONTROL, inlined_body
+from lastbit._interpreter.errors import UnsupportedPrimitiveError
+from lastbit._interpreter.nesting import run_nested
+from lastbit._interpreter.sites import Site
+from lastbit._words import Words
+from lastbit._words.fusion import guard_fan_out
+
+CARRIER_NAME = "lastbit"
+
+_CALLBACKS = frozenset({"pure_callback", "io_callback", "debug_callback", "debug_print"})
+
+
+def interpret(
+    jaxpr: _compat.Jaxpr,
+    operands: Sequence[Value],
+    arithmetic: Arithmetic,
+    *,
+    x64: bool,
+    caller: Site | None = None,
+) -> list[Value]:
+    """Run a closed jaxpr in `arithmetic`."""
+    constants = zip(jaxpr.jaxpr.constvars, jaxpr.consts, strict=True)
+    values = {variable: arithmetic.constant(x, variable.aval) for variable, x in constants}
+    values.update(zip(jaxpr.jaxpr.invars, operands, strict=True))
+    spread_out = _read_out_of_step(jaxpr)
+
+    def read(atom: Any) -> Value:
+        if not isinstance(atom, Literal):
+            return values[atom]
+        return arithmetic.constant(atom.val, atom.aval)
+
+    for equation in jaxpr.jaxpr.eqns:
+        site = Site(equation, caller)
+
+        def beneath(
+            jaxpr: Any, operands: Any, arithmetic: Arithmetic = arithmetic, site: Site = site
+        ) -> list[Value]:
+            return interpret(jaxpr, operands, arithmetic, x64=x64, caller=site)
+
+        call = Call(site, [read(atom) for atom in equation.invars], arithmetic, beneath, x64)
+        with _compat.user_context(equation.source_info.traceback):
+            results = _run(call)
+        for variable, result in zip(equation.outvars, results, strict=True):
+            _check(site, result, variable.aval, arithmetic)
+            if variable in spread_out and isinstance(result, Words) and result.count > 1:
+                result = guard_fan_out(result)
+            values[variable] = result
+    return [read(atom) for atom in jaxpr.jaxpr.outvars]
+
+
+def _run(call: Call) -> Sequence[Value]:
+    site, name = call.site, call.site.name
+    if name == CARRIER_NAME:
+        return run_nested(call)
+    if name in CONTROL:
+        return CONTROL[name](call)
+    if name in movement.IDENTITIES:
+        return call.operands
+    if name in _CALLBACKS:
+        return _callback(call)
+    if not any(map(has_float_dtype, site.in_avals + site.out_avals)):
+        return call.bind(*call.operands)
+    if name in movement.MOVES or (name == "scatter" and call.params["update_jaxpr"] is None):
+        return movement.move_words(call)
+    if name == "gather":
+        return movement.gather(call)
+    if name == "select_n":
+        return movement.select(call)
+    results = call.arithmetic.apply(call)
+    return call.arithmetic.unsupported(call) if results is None else results
+
+
+def _callback(call: Call) -> Sequence[Value]:
+    """Host code sees the dtypes that it was written for."""
+    if call.arithmetic.has_effects or call.site.name == "pure_callback":
+        return call.run_as_traced()
+    if call.site.out_avals:
+        raise UnsupportedPrimitiveError(
+            f"{call.site} has side effects, so it cannot be run a second time for the reference.\n"
+            "Pass its result in as an argument, or use jax.pure_callback."
+        )
+    return []
+
+
+def _check(site: Site, result: Value, aval: Any, arithmetic: Arithmetic) -> None:
+    """A dtype that hides in a parameter must not round a result unnoticed."""
+    if not isinstance(aval, jax.core.ShapedArray):
+        return
+    if has_float_dtype(aval):
+        right = isinstance(result, Words) and result.format == arithmetic.format(aval.dtype)
+    else:
+        right = not isinstance(result, Words)
+    if not right or jax.numpy.shape(result.head if has_float_dtype(aval) else result) != aval.shape:
+        raise TypeError(f"The rule for {site} must give {aval.str_short()}, in extended precision.")
+
+
+@_compat.weakref_lru_cache
+def _read_out_of_step(jaxpr: _compat.Jaxpr) -> frozenset[Any]:
+    """The variables that something reads other than element for element.
+
+    XLA computes such a value anew for each reader. In a chain that compounds, so it
+    is stored where it is made, unless it is cheap.
+    """
+    found, read = set(), set()
+    for equation in jaxpr.jaxpr.eqns:
+        body, name = inlined_body(equation), equation.primitive.name
+        shapes = {getattr(variable.aval, "shape", None) for variable in equation.outvars}
+        for position, atom in enumerate(equation.invars):
+            if isinstance(atom, Literal):
+                continue
+            read.add(atom)
+            if body is not None:
+                in_step = body.jaxpr.invars[position] not in _read_out_of_step(body)
+            else:
+                same_shape = shapes == {getattr(atom.aval, "shape", None)}
+                in_step = same_shape and name not in movement.MOVES and name not in CONTROL
+            if not in_step:
+                found.add(atom)
+    outputs = {atom for atom in jaxpr.jaxpr.outvars if not isinstance(atom, Literal)}
+    return frozenset(found | (read & outputs))

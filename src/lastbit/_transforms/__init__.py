@@ -1,0 +1,1 @@
+"""The transforms: each is an arithmetic with its rule table."""

@@ -1,0 +1,57 @@
+"""The arithmetic of `doubledouble`: each float is several words of its own dtype."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+import numpy as np
+
+from lastbit._interpreter.arithmetic import Arithmetic, Call, Value, has_float_dtype
+from lastbit._interpreter.errors import UnsupportedPrimitiveError
+from lastbit._transforms.rules import find_rule
+from lastbit._words import Format
+
+MOST_WORDS = 4
+
+
+def can_have_tail(dtype: np.dtype) -> bool:
+    """A tail needs a sign, a zero, and a byte to itself."""
+    info = jnp.finfo(dtype)
+    return info.bits >= 8 and float(info.min) < 0
+
+
+@dataclass(frozen=True)
+class Extended(Arithmetic):
+    words: int
+    round_unsupported: bool = False
+
+    def format(self, dtype: np.dtype) -> Format:
+        return Format(np.dtype(dtype), self.words if can_have_tail(dtype) else 1)
+
+    def apply(self, call: Call) -> Sequence[Value] | None:
+        rule, site = find_rule(call), call.site
+        dtypes = [aval.dtype for aval in site.in_avals + site.out_avals if has_float_dtype(aval)]
+        possible = site.name == "convert_element_type" or all(map(can_have_tail, dtypes))
+        return rule(call) if rule and possible else None
+
+    def unsupported(self, call: Call) -> Sequence[Value]:
+        site = call.site
+        dtype = next(a.dtype for a in site.in_avals + site.out_avals if has_float_dtype(a))
+        if not self.round_unsupported:
+            raise UnsupportedPrimitiveError(
+                f"{site} has no double-word rule.\nMove it out of the transformed function, "
+                f'or pass unsupported="round" to run it in {dtype}.'
+            )
+        warnings.warn(f"{site} has no double-word rule, and runs in {dtype}.", stacklevel=1)
+        return call.run_as_traced()
+
+    def around(self, inner: Arithmetic) -> "Extended":
+        assert isinstance(inner, Extended)
+        words = self.words * inner.words
+        if words > MOST_WORDS:
+            raise ValueError(
+                f"{inner.words} words inside {self.words} make {words}, and lastbit supports at "
+                f"most {MOST_WORDS} words. Remove one doubledouble, or use a wider dtype."
+            )
+        return Extended(words, self.round_unsupported or inner.round_unsupported)

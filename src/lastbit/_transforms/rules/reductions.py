@@ -1,0 +1,82 @@
+"""Reductions, running reductions and `dot_general`."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from lastbit._formats import is_complex
+from lastbit._interpreter.arithmetic import Call, Value
+from lastbit._transforms.rules.table import computes, rule, stored, widened
+from lastbit._words import Words, arithmetic, order
+from lastbit._words.container import move
+from lastbit._words.convert import convert, from_integer, working_format
+from lastbit._words.exact import constant
+from lastbit._words.matmul import matmul
+from lastbit._words.reduce import accumulate, reduce, total
+
+
+@computes("reduce_sum", domain="both")
+def _sum(x: Words, *, axes: Sequence[int], **_: Any) -> Words:
+    return total(x, axes)
+
+
+@computes("reduce_prod")
+def _product(x: Words, *, axes: Sequence[int], **_: Any) -> Any:
+    return reduce(arithmetic.multiply, x, constant(1, x.format), axes)
+
+
+def _extreme(largest: bool, x: Words, *, axes: Sequence[int], **_: Any) -> Words:
+    return order.extreme_mask(x, axes, largest)[0]
+
+
+def _place_of_extreme(largest: bool, x: Words, *, axes: Sequence[int], index_dtype: Any) -> Array:
+    return lax.argmax(order.extreme_mask(x, axes, largest)[1], axes[0], index_dtype)
+
+
+for _name, _largest in (("max", True), ("min", False)):
+    computes(f"reduce_{_name}")(functools.partial(_extreme, _largest))
+    computes(f"arg{_name}")(functools.partial(_place_of_extreme, _largest))
+
+
+def running(combine: Callable[[Words, Words], Words]) -> Callable[..., Any]:
+    return lambda x, *, axis, reverse: accumulate(combine, x, axis, reverse)
+
+
+computes("cumsum", domain="both")(running(arithmetic.add))
+computes("cumprod")(running(arithmetic.multiply))
+computes("cummax")(running(order.maximum))
+computes("cummin")(running(order.minimum))
+
+
+def contract(a: Words, b: Words, dimension_numbers: Any) -> Words:
+    """`lax.dot_general`."""
+    (a_summed, b_summed), (a_batch, b_batch) = dimension_numbers
+    a_free = [i for i in range(len(a.shape)) if i not in (*a_summed, *a_batch)]
+    b_free = [i for i in range(len(b.shape)) if i not in (*b_summed, *b_batch)]
+
+    def as_matrices(x: Words, *groups: Sequence[int]) -> Any:
+        sizes = [math.prod(x.shape[i] for i in axes) for axes in groups]
+        return move(lambda w: w.transpose([i for axes in groups for i in axes]).reshape(sizes), x)
+
+    product = matmul(
+        as_matrices(a, a_batch, a_free, a_summed), as_matrices(b, b_batch, b_summed, b_free)
+    )
+    shape = [a.shape[i] for i in (*a_batch, *a_free)] + [b.shape[i] for i in b_free]
+    result: Words = move(lambda w: jnp.reshape(w, shape), product)
+    return result
+
+
+@rule("dot_general", domain="both")
+def _dot_general(call: Call) -> Sequence[Value] | None:
+    (format,) = call.out_formats
+    if format is None:
+        return None
+    operands = widened(call)
+    floats = [x.format for x in operands if isinstance(x, Words)] + [working_format(format)]
+    common = max(floats, key=lambda f: (is_complex(f.dtype), f.dtype.itemsize))
+    a, b = (convert(x, common) if isinstance(x, Words) else from_integer(x, common) for x in operands)
+    return stored(call, contract(a, b, call.params["dimension_numbers"]))

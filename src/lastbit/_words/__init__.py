@@ -1,0 +1,6 @@
+"""Multi-word numbers and their kernels."""
+
+from lastbit._words.container import Format, Words
+from lastbit._words.convert import round_to
+
+__all__ = ["Format", "Words", "round_to"]

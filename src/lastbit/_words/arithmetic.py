@@ -1,0 +1,116 @@
+"""The basic operations on real `Words` of float32 or float64."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from lastbit._words import pairs, quads
+from lastbit._words.container import Words, make_complex
+from lastbit._words.error_free import exponent, power_of_two, product
+from lastbit._words.exact import constant
+from lastbit._words.fusion import kernel
+
+
+def as_words(*values: Any) -> list[Words]:
+    """`values` in the format of the first `Words` among them; arrays and numbers are exact."""
+    format = next(value.format for value in values if isinstance(value, Words))
+    return [
+        value
+        if isinstance(value, Words)
+        else Words([value.astype(format.dtype)], format.count)
+        if isinstance(value, jax.Array)
+        else constant(value, format)
+        for value in values
+    ]
+
+
+def full_like(x: Words, value: Any) -> Words:
+    return constant(value, x.format).map(lambda word: jnp.broadcast_to(word, x.shape))
+
+
+def scale(x: Words, factor: Array | float) -> Words:
+    """x * factor, for a finite power of two: exact unless it underflows."""
+    head = product(x.head, factor)
+    tail = [jnp.where(jnp.isfinite(head), product(word, factor), 0) for word in x.parts[1:]]
+    return Words([head, *tail], x.count)
+
+
+@kernel
+def ldexp(x: Words, n: Array) -> Words:
+    """x * 2**n, for any integers `n`."""
+    limit = int(jnp.finfo(x.dtype).maxexp) - 2
+    for _ in range(3):
+        step = jnp.clip(n, -limit, limit)
+        x, n = scale(x, power_of_two(step, x.dtype)), n - step
+    return x
+
+
+@kernel
+def add(x: Words, y: Words) -> Words:
+    if x.count == 1:
+        return Words([x.head + y.head], 1)
+    if x.is_complex:  # the parts do not interact
+        return make_complex(add(x.real, y.real), add(x.imag, y.imag))
+    return Words((pairs if x.count == 2 else quads).add(x.parts, y.parts), x.count)
+
+
+def subtract(x: Words, y: Words) -> Words:
+    return add(x, -y)
+
+
+@kernel
+def multiply(x: Words, y: Words) -> Words:
+    return Words((pairs if x.count == 2 else quads).multiply(x.parts, y.parts), x.count)
+
+
+def _lift(x: Words) -> Array:
+    """The power of two to divide `x` by, so that no remainder of it underflows or overflows."""
+    info, power = jnp.finfo(x.dtype), exponent(x.head)
+    return jnp.where(power >= info.maxexp - 1, 2, jnp.clip(power, info.minexp, 0))
+
+
+def _times_power(x: Words, n: Array) -> Words:
+    factor = power_of_two(n, x.dtype)
+    return x.map(lambda word: product(word, factor))
+
+
+@kernel
+def divide(x: Words, y: Words) -> Words:
+    """x / y within 12u², or 240u⁴: a pair's quotient, and that of its remainder."""
+    shift = _lift(x)
+    x = _times_power(x, -shift)
+    result = Words(pairs.divide(x.parts[:2], y.parts[:2]), x.count)
+    if x.count == 4:
+        remainder = x - result * y
+        refined = result + Words(pairs.divide(remainder.parts[:2], y.parts[:2]), 4)
+        result = Words(quads.with_specials(result.head, refined.parts), 4)
+    return scale(result, power_of_two(shift, x.dtype))
+
+
+@kernel
+def sqrt(x: Words) -> Words:
+    """The square root within 4u², or 96u⁴ after one more Newton step."""
+    shift = _lift(x) >> 1
+    x = _times_power(x, -2 * shift)
+    root = Words(pairs.sqrt(x.parts[:2]), x.count)
+    if x.count == 4:
+        remainder = x - root * root
+        refined = root + Words(pairs.divide(remainder.parts[:2], scale(root, 2.0).parts), 4)
+        root = Words(quads.with_specials(root.head, refined.parts), 4)
+    return _times_power(root, shift)
+
+
+def integer_power(x: Words, n: int) -> Words:
+    """x**n by repeated squaring, within 5|n|u², or 17|n|u² for a negative n."""
+    if n == 0:
+        return full_like(x, 1)
+    if n < 0:  # the reciprocal first: a power near underflow would have lost its tail
+        x, n = 1 / x, -n
+    result = x
+    for bit in bin(n)[3:]:
+        result = result * result
+        if bit == "1":
+            result = result * x
+    return result
