@@ -1,0 +1,6 @@
+"""`python -m lastbit`."""
+
+from lastbit._cli.app import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The true rounding error of a function: its result, compared with the reference."""

@@ -1,0 +1,50 @@
+"""Calling a user's function under `jax.jit`, tracing it once for each signature."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from lastbit._audit.program import Program, Programs
+from lastbit._interpreter.arguments import CallShape, per_function
+
+
+class Caller:
+    """Runs one function on flat inputs, and keeps what it has compiled."""
+
+    def __init__(self, get_fun: Callable[[], Callable[..., Any]]) -> None:
+        def flat(shape: CallShape, *inputs: Any) -> Any:
+            args, kwargs = shape.merge(inputs)
+            return get_fun()(*args, **kwargs)
+
+        flat.__name__ = flat.__qualname__ = name_of(get_fun())  # for JAX's error messages
+        self._jitted = jax.jit(flat, static_argnums=0)
+        self._programs = Programs()
+
+    def call(self, shape: CallShape, inputs: Sequence[Any]) -> tuple[Any, Program]:
+        """The function's result, and the program that computed it."""
+        value = self._jitted(shape, *inputs)
+        require_concrete(jax.tree.leaves(value))
+        return value, self._programs.get(self._jitted.trace(shape, *inputs).jaxpr, value)
+
+    def program(self, shape: CallShape, inputs: Sequence[Any]) -> Program:
+        """The program for `inputs`, without running the function."""
+        traced = self._jitted.trace(shape, *inputs)
+        return self._programs.get(traced.jaxpr, traced.out_info)
+
+
+caller_for = per_function(Caller)
+
+
+def name_of(fun: Any) -> str:
+    return getattr(fun, "__name__", None) or getattr(
+        getattr(fun, "func", None), "__name__", type(fun).__name__
+    )
+
+
+def require_concrete(leaves: Sequence[Any]) -> None:
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
+        raise TypeError(
+            "An audit needs concrete values, so it cannot run under jit, grad or vmap. "
+            "Put it outermost, as in lastbit.audit(jax.grad(fun))."
+        )

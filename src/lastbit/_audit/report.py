@@ -1,0 +1,102 @@
+"""What an audit and a sweep return."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from lastbit._audit import text
+
+
+@dataclass(frozen=True)
+class Output:
+    """The error of one float leaf of a result. Each maximum is over its elements."""
+
+    path: str
+    dtype: np.dtype
+    digits: float
+    max_abs_error: float
+    max_rel_error: float
+    max_ulps: float
+    _words: int = field(repr=False)
+    _full_digits: float = field(repr=False)
+    _normwise_digits: float = field(repr=False)
+    _elementwise_digits: float = field(repr=False)
+    _borrows_scale: bool = field(repr=False)
+
+    @property
+    def _digits_lost(self) -> float:
+        return self._full_digits - self.digits
+
+    @property
+    def _severity(self) -> tuple[bool, float, float]:
+        """Sorts leaves from best to worst. A wrong NaN or infinity is worst in any dtype."""
+        return math.isinf(self.max_abs_error), self._digits_lost, -self.digits
+
+
+@dataclass(frozen=True, eq=False)
+class Report:
+    """The rounding error of one call.
+
+    Attributes:
+        value: what `jax.jit(fun)` returns.
+        accurate: the reference, rounded once, with the same pytree and dtypes.
+        outputs: the errors of each float leaf.
+    """
+
+    value: Any = field(repr=False)
+    accurate: Any = field(repr=False)
+    outputs: tuple[Output, ...]
+    _name: str = field(repr=False)
+    _differing: tuple[str, ...] = field(repr=False)  # integer and boolean leaves
+
+    @property
+    def _worst(self) -> Output | None:
+        return max(self.outputs, key=lambda output: output._severity, default=None)
+
+    @property
+    def _fewest_digits(self) -> float:
+        """Below `digits` if a narrow leaf lost little and a wide one more."""
+        return min((output.digits for output in self.outputs), default=math.inf)
+
+    @property
+    def digits(self) -> float:
+        """Correct decimal digits of the leaf that lost the most; inf with no float leaf."""
+        return self._worst.digits if self._worst else math.inf
+
+    @property
+    def digits_lost(self) -> float:
+        """The digits of that leaf's dtype, less `digits`."""
+        return self._worst._digits_lost if self._worst else 0.0
+
+    def __str__(self) -> str:
+        return text.report(self)
+
+
+@dataclass(frozen=True, eq=False)
+class SweepRow:
+    """A function's error in one dtype. Each error is absolute, and the largest of any element.
+
+    Attributes:
+        report: the audit of the call on the rounded inputs.
+        total_error: from the result to the exact result for the original inputs.
+        input_error: how far rounding the inputs moved the exact result.
+        computation_error: from the result to the exact result for the rounded inputs.
+        least_error: the total error of the best result that the output's dtype can hold.
+    """
+
+    dtype: np.dtype
+    report: Report = field(repr=False)
+    total_error: float
+    input_error: float
+    computation_error: float
+    least_error: float
+    _correctly_rounded: bool = field(repr=False)
+
+
+class Sweep(tuple[SweepRow, ...]):
+    """A row for each dtype, in the order asked for. It prints as a table."""
+
+    def __str__(self) -> str:
+        return text.sweep(self)

@@ -1,0 +1,1 @@
+"""The `lastbit` command. Nothing here imports JAX before the user's code has had its turn."""

@@ -1,0 +1,80 @@
+"""The commands and their options."""
+
+import math
+import sys
+from typing import Annotated
+
+import typer
+
+from lastbit._audit.tables import printable
+from lastbit._cli.audit_command import audit_file
+from lastbit._cli.errors import InputError
+from lastbit._cli.run_command import run_script
+
+app = typer.Typer(
+    help="Measure the rounding error of JAX programs.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+def _finite(value: float | None) -> float | None:
+    if value is not None and not 0 <= value < math.inf:
+        raise InputError(f"--min-digits must be a finite number, 0 or more, not {value}.")
+    return value
+
+
+MinDigits = Annotated[
+    float | None,
+    typer.Option(
+        metavar="D", callback=_finite, help="Exit with 1 if a result has fewer correct digits."
+    ),
+]
+
+
+# Options end at the script's name: what follows belongs to the script.
+@app.command(context_settings={"allow_interspersed_args": False})
+def run(
+    script: Annotated[str, typer.Argument(metavar="SCRIPT", help="A Python file.")],
+    args: Annotated[
+        list[str] | None, typer.Argument(metavar="[ARGS]...", help="The script's arguments.")
+    ] = None,
+    every: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=1, help="Audit every Nth call too, after the first."),
+    ] = None,
+    min_digits: MinDigits = None,
+) -> None:
+    """Run a script, then report the error of its jitted functions."""
+    sys.exit(run_script(script, args or [], every, min_digits))
+
+
+@app.command()
+def audit(
+    target: Annotated[str, typer.Argument(metavar="FILE.py:FUNCTION", help="What to audit.")],
+    inputs: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[INPUT]...", help=".npy files in order, .npz files by name."),
+    ] = None,
+    sweep: Annotated[
+        str | None,
+        typer.Option(metavar="DTYPES", help="Compare dtypes, such as float32,float16,bfloat16."),
+    ] = None,
+    dtype: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Convert float inputs to this dtype."),
+    ] = None,
+    min_digits: MinDigits = None,
+) -> None:
+    """Report the error of one function on saved inputs."""
+    sys.exit(audit_file(target, inputs or [], sweep, dtype, min_digits))
+
+
+def main() -> None:
+    try:
+        app(prog_name="lastbit")
+    except InputError as error:
+        print(f"lastbit: {printable(str(error))}", file=sys.stderr)
+        sys.exit(2)

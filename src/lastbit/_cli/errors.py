@@ -1,0 +1,11 @@
+"""Errors that end a command with one line and exit status 2."""
+
+
+class InputError(Exception):
+    """A file, a name or an option that the command cannot use."""
+
+
+def describe(error: BaseException) -> str:
+    """An exception's type and the first line of its message."""
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__

@@ -1,0 +1,127 @@
+"""Reading `.npy` and `.npz` files into a function's arguments."""
+
+import inspect
+import re
+import sys
+import tokenize
+import zipfile
+import zlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from lastbit._audit.sweep import float_dtype, round_input
+from lastbit._audit.tables import printable
+from lastbit._cli.errors import InputError, describe
+from lastbit._formats import FLOAT64, is_inexact, real_dtype
+
+_DAMAGE = (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error, tokenize.TokenError)
+
+
+def float_option(option: str, name: str) -> np.dtype:
+    try:
+        return float_dtype(name.strip())
+    except ValueError as error:
+        raise InputError(f"{option}: {error}") from error
+
+
+def needs_x64(array: np.ndarray, floats_too: bool) -> bool:
+    """Whether JAX would damage `array` with x64 off. A sweep rounds the floats itself."""
+    if is_inexact(array.dtype):
+        return floats_too and real_dtype(array.dtype) == FLOAT64
+    if array.dtype.itemsize < 8:
+        return False
+    return not np.array_equal(array, array.astype(f"{array.dtype.kind}4"))
+
+
+def load_arguments(
+    fun: Callable[..., Any], paths: Sequence[str], dtype: np.dtype | None
+) -> tuple[list[np.ndarray], dict[str, np.ndarray]]:
+    """The arrays of the files, as `(args, kwargs)`. Unnamed ones fill the parameters left over."""
+    unnamed, named = [], {}
+    for path in paths:
+        for name, stored in _read(path):
+            array = _convert(stored, f"{path}[{name!r}]" if name else path, dtype)
+            if name is None or re.fullmatch(r"arr_\d+", name):
+                unnamed.append(array)
+            elif name in named:
+                raise InputError(f"{path} gives {name!r} a second time.")
+            else:
+                named[name] = array
+    return _bind(fun, unnamed, named)
+
+
+def _read(path: str) -> list[tuple[str | None, Any]]:
+    try:
+        with open(path, "rb") as file:
+            if not file.peek(6).startswith((b"\x93NUMPY", b"PK")):
+                raise InputError(f"{path} is not a .npy or .npz file. Pickles are never read.")
+            loaded = np.load(file, allow_pickle=False)
+            return [(None, loaded)] if isinstance(loaded, np.ndarray) else list(loaded.items())
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror or error}.") from error
+    except _DAMAGE as error:
+        if "allow_pickle" in str(error):
+            raise InputError(f"{path} holds pickled objects, which are never read.") from error
+        raise InputError(f"{path} is truncated or damaged ({describe(error)}).") from error
+
+
+def _convert(array: Any, label: str, dtype: np.dtype | None) -> np.ndarray:
+    if not isinstance(array, np.ndarray):
+        raise InputError(f"{label} is not an array.")
+    if array.dtype.kind == "V" and array.dtype.names is None:
+        return _from_raw_bytes(array, label, dtype)
+    kind, size = array.dtype.kind, array.dtype.itemsize
+    if kind not in "biufc" or size > (16 if kind == "c" else 8):
+        raise InputError(f"{label} has dtype {array.dtype}, which JAX cannot compute with.")
+    array = array.astype(array.dtype.newbyteorder("="), copy=False)
+    if dtype is None or not is_inexact(array.dtype):
+        return array
+    converted = round_input(array, dtype)
+    if not np.array_equal(converted.astype(array.dtype), array, equal_nan=True):
+        overflowed = np.count_nonzero(np.isfinite(array) & ~np.isfinite(converted))
+        note = f"lastbit: rounded {label} from {array.dtype} to {converted.dtype}"
+        note += f"; {overflowed} of its values overflowed." if overflowed else "."
+        print(printable(note), file=sys.stderr)
+    return converted
+
+
+def _from_raw_bytes(array: np.ndarray, label: str, dtype: np.dtype | None) -> np.ndarray:
+    """NumPy saves the dtypes of ml_dtypes as bytes with no type."""
+    size = array.dtype.itemsize
+    if dtype is not None and dtype.kind == "V" and dtype.itemsize == size:
+        return array.view(dtype)
+    advice = (
+        "If they are bfloat16, pass --dtype bfloat16." if size == 2 else "Name it with --dtype."
+    )
+    raise InputError(f"{label} holds {size}-byte values whose dtype NumPy did not save. {advice}")
+
+
+def _bind(
+    fun: Callable[..., Any], unnamed: list[np.ndarray], named: dict[str, np.ndarray]
+) -> tuple[list[np.ndarray], dict[str, np.ndarray]]:
+    try:
+        signature = inspect.signature(fun)
+    except ValueError:  # some builtins have no signature
+        return unnamed, named
+    given = ", ".join([f"{len(unnamed)} unnamed", *map(repr, named)])
+    args = []
+    for parameter in signature.parameters.values():
+        if parameter.kind > parameter.POSITIONAL_OR_KEYWORD:
+            break
+        if parameter.name in named:
+            args.append(named.pop(parameter.name))
+        elif unnamed:
+            args.append(unnamed.pop(0))
+        else:
+            break
+    args += unnamed
+    try:
+        signature.bind(*args, **named)
+    except TypeError as error:
+        parameters = ", ".join(signature.parameters)
+        raise InputError(
+            f"The inputs ({given}) do not fit the parameters ({parameters}): {error}."
+        ) from error
+    return args, named

@@ -1,0 +1,102 @@
+"""Telling a script's own functions from those of the libraries that it uses."""
+
+import functools
+import inspect
+import os
+import site
+import sysconfig
+from dataclasses import dataclass
+from pathlib import Path
+from types import CodeType
+from typing import Any
+
+_LIBRARIES = [
+    Path(folder).resolve()
+    for folder in (
+        sysconfig.get_path("stdlib"),
+        *site.getsitepackages(),
+        site.getusersitepackages(),
+        Path(__file__).parents[1],
+    )
+]
+_TRANSFORMS = {"grad", "value_and_grad", "vmap", "jacfwd", "jacrev", "checkpoint"}
+_MOST_WRAPPERS = 100  # a mock has every attribute, so its wrappers never end
+
+
+@dataclass(frozen=True)
+class Origin:
+    """A function of the script's: its name under any transforms, and where it is defined."""
+
+    name: str
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.name} ({os.path.basename(self.file)}:{self.line})"
+
+
+def find_origin(fun: Any, script: str) -> Origin | None:
+    """The user's function inside `fun`, through partials, methods, decorators and transforms."""
+    transforms: list[str] = []
+    for _ in range(_MOST_WRAPPERS):
+        if inspect.isfunction(fun) and (name := _transform_name(fun)):
+            transforms.append(name)
+        if isinstance(fun, functools.partial):
+            fun = fun.func
+        elif inspect.ismethod(fun):
+            if origin := _inherited_origin(fun, script):
+                return _under(transforms, origin)
+            fun = fun.__func__
+        elif hasattr(fun, "__wrapped__"):
+            fun = fun.__wrapped__
+        elif inspect.isfunction(fun):
+            origin = _own(fun.__qualname__, fun.__code__, script)
+            return origin and _under(transforms, origin)
+        elif callable(fun) and inspect.isfunction(type(fun).__call__):
+            fun = type(fun).__call__
+        else:
+            break
+    return None
+
+
+def _inherited_origin(method: Any, script: str) -> Origin | None:
+    """For a library's method that runs the user's class, as Flax's `model.apply` does."""
+    owner = type(method.__self__)
+    if not callable(method.__self__) or find_origin(method.__func__, script):
+        return None
+    call = find_origin(owner.__call__, script)
+    return call and Origin(f"{owner.__name__}.{method.__name__}", call.file, call.line)
+
+
+def _transform_name(fun: Any) -> str | None:
+    """The JAX transform that made `fun`, which has taken the name of what it wraps."""
+    if not fun.__globals__.get("__name__", "").startswith("jax."):
+        return None
+    maker = fun.__code__.co_qualname.partition(".")[0].lstrip("_")
+    if maker == "api_boundary":  # JAX's traceback filter, round the function that we want
+        inner = inspect.getclosurevars(fun).nonlocals.get("fun")
+        direct = inspect.isfunction(inner) and inner is not getattr(fun, "__wrapped__", None)
+        return _transform_name(inner) if direct else None
+    return maker if maker in _TRANSFORMS else None
+
+
+def _under(transforms: list[str], origin: Origin) -> Origin:
+    name = "".join(f"{t}(" for t in transforms) + origin.name + ")" * len(transforms)
+    return Origin(name, origin.file, origin.line)
+
+
+def _own(name: str, code: CodeType, script: str) -> Origin | None:
+    if not _is_own_file(code.co_filename, script):
+        return None
+    return Origin(name.replace(".<locals>", ""), code.co_filename, code.co_firstlineno)
+
+
+@functools.cache
+def _is_own_file(filename: str, script: str) -> bool:
+    if filename.startswith("<"):  # generated code
+        return False
+    path = Path(filename).resolve()
+    if path == Path(script):
+        return True
+    installed = "site-packages" in path.parts or any(map(path.is_relative_to, _LIBRARIES))
+    return not installed

@@ -1,0 +1,13 @@
+"""`--min-digits`."""
+
+import math
+
+from lastbit._audit.tables import printable
+
+
+def shortfall(name: str, digits: float, wanted: float | None) -> str | None:
+    """The line to print if `digits` is too few."""
+    if wanted is None or digits >= wanted:
+        return None
+    shown = math.floor(100 * digits) / 100  # rounding up could reach the threshold
+    return printable(f"lastbit: {name} has {shown:.2f} correct digits, fewer than {wanted:g}.")

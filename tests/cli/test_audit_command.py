@@ -1,0 +1,129 @@
+"""`lastbit audit`, on files as NumPy saves them."""
+
+import pickle
+import sys
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from lastbit._cli.app import main
+
+MODEL = """
+import jax.numpy as jnp
+limit = 3
+def total(x): return jnp.sum(x)
+def cancel(x, y): return x + y - x
+def corner(x): return x[0, 1] + x[1, 0] - x[0, 1]
+def ratio(i): return 1 / (i - (2**40 - 4))
+def fails(x): raise RuntimeError("\\x1b[2Jno\\nsecond line")
+if __name__ == "__main__": raise SystemExit("imported as a script")
+"""
+
+
+@pytest.fixture
+def audit(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    Path("model.py").write_text(MODEL)
+    np.save("big.npy", np.float32([1e8]))
+    np.save("one.npy", np.float32([1]))
+
+    def call(line):
+        monkeypatch.setattr(sys, "argv", ["lastbit", "audit", *line.split()])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, *capsys.readouterr()
+
+    yield call
+    sys.modules.pop("model", None)
+
+
+def test_the_report_and_the_threshold(audit):
+    status, out, err = audit("model.py:cancel big.npy one.npy")
+    assert (status, err) == (0, "")
+    assert out.startswith("cancel: 0.0 of 7.2 digits correct in float32")
+    assert audit("model.py:cancel one.npy big.npy --min-digits 7")[0] == 0
+    status, _, err = audit("model.py:cancel big.npy one.npy --min-digits 7")
+    assert (status, err) == (1, "lastbit: cancel has 0.00 correct digits, fewer than 7.\n")
+
+
+def test_npz_arrays_go_by_name(audit):
+    np.savez("both.npz", y=np.float32(1), x=np.float32(1e8))
+    np.savez("x.npz", x=np.float32(1e8))
+    np.savez_compressed("unnamed.npz", np.float32(1e8), np.float32(1))
+    for inputs in ("both.npz", "one.npy x.npz", "unnamed.npz"):
+        assert audit(f"model.py:cancel {inputs}")[1].startswith("cancel: 0.0 of")
+
+
+def test_fortran_order_and_big_endian(audit):
+    np.save("x.npy", np.asfortranarray(np.array([[0, 1e8], [1, 0]], ">f4")))
+    assert audit("model.py:corner x.npy")[1].startswith("corner: 0.0 of 7.2")
+
+
+def test_64_bit_inputs_are_not_narrowed(audit):
+    np.save("x.npy", np.array([0.1, 0.2]))
+    np.save("i.npy", np.int64(2**40))
+    assert "of 16.0 digits correct in float64" in audit("model.py:total x.npy")[1]
+    assert audit("model.py:ratio i.npy")[0] == 0
+    _, out, err = audit("model.py:total x.npy --dtype float16")
+    assert "in float16" in out and err == "lastbit: rounded x.npy from float64 to float16.\n"
+    assert "1 of its values overflowed" in audit("model.py:total big.npy --dtype float16")[2]
+
+
+def test_bfloat16_needs_its_dtype(audit):
+    np.save("x.npy", np.array([256, 1], ml_dtypes.bfloat16))
+    for options in ("", "--dtype float16"):
+        status, _, err = audit(f"model.py:total x.npy {options}")
+        assert status == 2 and "--dtype bfloat16" in err
+    row = audit("model.py:total x.npy --dtype bfloat16")[1].splitlines()[-1].split()
+    assert (row[1], row[-3], row[-1]) == ("bfloat16", "1.0e+00", "0.5")
+
+
+def test_sweep(audit):
+    np.save("x.npy", np.float32([256, 1]))
+    status, out, err = audit("model.py:total x.npy --sweep float32,bfloat16 --min-digits 3")
+    assert [line.split()[:5] for line in out.splitlines()[1:]] == [
+        ["float32", "0", "0", "0", "0"],
+        ["bfloat16", "1.0e+00", "0", "1.0e+00", "1.0e+00"],
+    ]
+    assert status == 1 and "total in bfloat16 has 2.40 correct digits" in err
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("absent.py:total one.npy", "Cannot read absent.py"),
+        ("model.py one.npy", "Expected FILE.py:FUNCTION"),
+        ("model.py:totals one.npy", "no function 'totals'. Did you mean 'total'?"),
+        ("model.py:limit one.npy", "not a function"),
+        ("broken.py:f one.npy", "SyntaxError"),
+        ("model.py:total absent.npy", "Cannot read absent.npy"),
+        ("model.py:total cut.npy", "cut.npy is truncated"),
+        ("model.py:total cut.npz", "cut.npz is truncated"),
+        ("model.py:total empty.npy", "empty.npy is not a .npy"),
+        ("model.py:total pickle.npy", "Pickles are never read"),
+        ("model.py:total objects.npy", "pickled objects"),
+        ("model.py:total text.npy", "dtype <U1"),
+        ("model.py:total one.npy one.npy", "do not fit the parameters (x)"),
+        ("model.py:total z.npz", "'z'"),
+        ("model.py:total z.npz z.npz", "a second time"),
+        ("model.py:total one.npy --dtype int8", "--dtype: 'int8'"),
+        ("model.py:total one.npy --sweep float32,", "--sweep: ''"),
+        ("model.py:total one.npy --min-digits nan", "--min-digits"),
+        ("model.py:fails one.npy", r"RuntimeError: \x1b[2Jno"),
+    ],
+)
+def test_bad_input_gets_one_line_and_status_2(audit, line, cause):
+    Path("broken.py").write_text("def f(:")
+    np.savez("z.npz", z=np.ones(9, np.float32))
+    Path("cut.npy").write_bytes(Path("one.npy").read_bytes()[:-2])
+    Path("cut.npz").write_bytes(Path("z.npz").read_bytes()[:-40])
+    Path("empty.npy").touch()
+    Path("pickle.npy").write_bytes(pickle.dumps([1.0]))
+    np.save("objects.npy", np.array([{}]))
+    np.save("text.npy", np.array(["a"]))
+    status, out, err = audit(line)
+    assert (status, out) == (2, "")
+    assert cause in err and err.count("\n") == 1

@@ -1,0 +1,145 @@
+"""`lastbit run`, against `python` on the same script."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+SCRIPTS = Path(__file__).parent / "scripts"
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def python(*args, cwd=None):
+    environment = {k: v for k, v in os.environ.items() if not k.startswith(("JAX_", "XLA_"))}
+    return subprocess.run(
+        [sys.executable, *map(str, args)],
+        input="typed\n",
+        capture_output=True,
+        text=True,
+        cwd=cwd,
+        env=environment,
+        timeout=300,
+    )
+
+
+def lastbit_run(*args, cwd=None):
+    return python("-m", "lastbit", "run", *args, cwd=cwd)
+
+
+def rows(stderr):
+    """The table's cells, by function name."""
+    lines = (re.fullmatch(r"(\S+) \(\w+\.py:\d+\)  +(.*)", line) for line in stderr.splitlines())
+    return {line[1]: re.split(r"  +", line[2]) for line in lines if line}
+
+
+def test_the_script_sees_what_python_shows_it():
+    line = ("scripts/environment.py", "--help", "--every", "0", "--", "-x", "")
+    plain, audited = python(*line, cwd=SCRIPTS.parent), lastbit_run(*line, cwd=SCRIPTS.parent)
+    assert (plain.returncode, audited.returncode) == (0, 0), audited.stderr
+    assert audited.stdout == plain.stdout
+    assert "float64 3" in audited.stdout
+    assert rows(audited.stderr)["square"][:3] == ["3", "1", "float64"]
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import sys; sys.exit(7)",
+        "import sys; sys.exit('gave up')",
+        "import sys; sys.exit()",
+        "def f():\n    raise ValueError('bad') from KeyError(1)\nf()",
+        "def f(:",
+        "import sys; sys.excepthook = lambda *a: print(a[1]); 1 / 0",
+        "import sys; sys.stdout.close(); sys.stderr.close()",
+    ],
+)
+def test_the_script_ends_as_under_python(source, tmp_path):
+    (tmp_path / "ends.py").write_text(source)
+    plain, audited = python("ends.py", cwd=tmp_path), lastbit_run("ends.py", cwd=tmp_path)
+    assert (audited.returncode, audited.stdout) == (plain.returncode, plain.stdout)
+    notice = "\nlastbit: the script called no function of its own through jax.jit.\n"
+    assert audited.stderr == plain.stderr + notice
+
+
+@pytest.fixture(scope="module")
+def styles():
+    return python(SCRIPTS / "styles.py"), lastbit_run(SCRIPTS / "styles.py")
+
+
+def test_output_effects_and_donations_are_unchanged(styles):
+    plain, audited = styles
+    assert (plain.returncode, audited.returncode) == (0, 0), audited.stderr
+    assert audited.stdout == plain.stdout
+    assert "deleted True True" in audited.stdout
+
+
+def test_each_way_to_jit_gets_a_row(styles):
+    table = rows(styles[1].stderr)
+    audited = {name: cells[:2] for name, cells in table.items() if cells[2] == "float32"}
+    assert audited == {
+        "cancel": ["3", "2"],
+        "power": ["3", "2"],
+        "scale": ["1", "1"],
+        "noisy": ["2", "1"],
+        "update": ["2", "1"],
+        "Model.apply": ["1", "1"],
+        "Model.__call__": ["1", "1"],
+        "grad(cube)": ["3", "1"],
+        "under_grad": ["1", "1"],
+        "outer": ["1", "1"],
+        "halve": ["1", "1"],
+    }
+    assert table["cancel"][3:6] == ["0.0 of 7.2", "0.0", "1.0e+00"]
+
+
+def test_a_function_without_an_audit_gets_a_reason(styles):
+    table = rows(styles[1].stderr)
+    reasons = {name: cells[2] for name, cells in table.items() if cells[2] != "float32"}
+    assert set(reasons) == {"inner", "mapped", "reads", "counts", "increments", "closes.<lambda>"}
+    assert "under jit, vmap" in reasons["inner"] and "under jit, vmap" in reasons["mapped"]
+    assert "io_callback" in reasons["reads"]
+    assert "mutable" in reasons["increments"]
+    assert reasons["counts"] == "returns no floats"
+
+
+DRIFTS = """
+import jax, sys
+f = jax.jit(lambda x, y: x + y - x)
+for x in (1.0, 2.0, 1e8, 4.0):
+    f(x, 1.0)
+if sys.argv[1:]:
+    f(1.0)
+"""
+
+
+def test_every_and_min_digits(tmp_path):
+    script = tmp_path / "drifts.py"
+    script.write_text(DRIFTS)
+    assert lastbit_run("--min-digits", 7, script).returncode == 0
+    done = lastbit_run("--every", 2, "--min-digits", 7, script)
+    assert rows(done.stderr)["<lambda>"][:4] == ["4", "2", "float32", "0.0 of 7.2"]
+    assert done.returncode == 1 and "fewer than 7" in done.stderr
+
+
+def test_a_failed_call_keeps_its_traceback_and_the_table(tmp_path):
+    script = tmp_path / "drifts.py"
+    script.write_text(DRIFTS)
+    plain, audited = python(script, "fail"), lastbit_run(script, "fail")
+    assert audited.returncode == plain.returncode == 1
+    assert audited.stderr.startswith(plain.stderr)
+    assert "the call raised TypeError" in audited.stderr
+
+
+def test_a_missing_script(tmp_path):
+    done = lastbit_run("absent\x1b.py", cwd=tmp_path)
+    assert done.returncode == 2
+    assert done.stderr == "lastbit: Cannot read absent\\x1b.py: No such file or directory.\n"
+
+
+def test_the_demo_tells_the_two_variances_apart():
+    table = rows(lastbit_run(EXAMPLES / "train.py").stderr)
+    digits = {name: float(cells[3].split()[0]) for name, cells in table.items()}
+    assert digits["variance_one_pass"] < 3 and digits["variance_two_pass"] > 6
