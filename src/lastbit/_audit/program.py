@@ -62,7 +62,7 @@ class Program:
             elif not _identical(result, exact[0]):
                 differing.append(path)
         outputs = measure(leaves, elementwise)
-        return Report(value, tree.unflatten(accurate), outputs, name, tuple(differing))
+        return Report(value, jax.tree.unflatten(tree, accurate), outputs, name, tuple(differing))
 
 
 class Programs:
@@ -115,7 +115,8 @@ def rounded_like(result: Any, exact: Sequence[Any]) -> Any:
     with jax.enable_x64(True):
         if not _is_multiword(result):
             return _round(exact[0], np.dtype(result.dtype))
-    terms, words = list(reference_terms(exact)), []
+    terms = list(reference_terms(exact))
+    words: list[np.ndarray] = []
     with np.errstate(all="ignore"):
         for _ in exact:
             rest = total(terms)

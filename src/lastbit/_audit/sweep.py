@@ -57,7 +57,7 @@ def sweep(
         require_concrete(inputs)
         if not any(map(_is_float, inputs)):
             raise ValueError(f"{name_of(fun)} has no float argument for a sweep to round.")
-        with jax.enable_x64(widest == FLOAT64 or jax.config.jax_enable_x64):
+        with jax.enable_x64(widest == FLOAT64 or jax.enable_x64.value):
             baseline = _Baseline(caller, name_of(fun), shape, inputs, widest)
             return Sweep(baseline.row(dtype) for dtype in chosen)
 

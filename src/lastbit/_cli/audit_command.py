@@ -48,7 +48,7 @@ def _audit(
         fun, paths, None if dtype is None else float_option("--dtype", dtype)
     )
     wide = any(needs_x64(x, floats_too=dtypes is None) for x in (*args, *kwargs.values()))
-    with jax.enable_x64(wide or jax.config.jax_enable_x64):
+    with jax.enable_x64(wide or jax.enable_x64.value):
         if dtypes is None:
             report = audit(fun)(*args, **kwargs)
             return report, [(name, report)]

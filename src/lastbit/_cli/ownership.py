@@ -16,7 +16,7 @@ _LIBRARIES = [
         sysconfig.get_path("stdlib"),
         *site.getsitepackages(),
         site.getusersitepackages(),
-        Path(__file__).parents[1],
+        os.path.dirname(os.path.dirname(__file__)),
     )
 ]
 _TRANSFORMS = {"grad", "value_and_grad", "vmap", "jacfwd", "jacrev", "checkpoint"}

@@ -11,7 +11,7 @@ from lastbit._audit.tables import printable, table
 from lastbit._cli.ownership import Origin
 
 if TYPE_CHECKING:
-    from lastbit._audit.report import Report
+    from lastbit._audit.report import Output, Report
 
 
 @dataclass
@@ -21,7 +21,7 @@ class Row:
     origin: Origin
     calls: int = 0
     audits: int = 0
-    worst: Report | None = None
+    worst: Output | None = None
     fewest_digits: float = float("inf")
     notes: dict[str, None] = field(default_factory=dict)
     reason: str = ""  # why a call that was due an audit had none
@@ -30,9 +30,8 @@ class Row:
         self.audits += 1
         self.notes.update(dict.fromkeys(text.notes(report)))
         self.fewest_digits = min(self.fewest_digits, report._fewest_digits)
-        new, old = report._worst, self.worst and self.worst._worst
-        if new and (old is None or new._severity > old._severity):
-            self.worst = report
+        outputs = filter(None, (self.worst, report._worst))
+        self.worst = max(outputs, key=lambda output: output._severity, default=None)
 
 
 class Tally:
@@ -55,7 +54,7 @@ class Tally:
     def __str__(self) -> str:
         if not self._rows:
             return "lastbit: the script called no function of its own through jax.jit."
-        header = ("function", "calls", "audited", *text.OUTPUT_COLUMNS)
+        header = ("function", "calls", "audited", *text.OUTPUT_COLUMNS, "leaf")
         lines = [table(header, [_cells(row) for row in self.rows])]
         for row in self.rows:
             lines += [printable(f"{row.origin}: {note}") for note in _notes(row)]
@@ -64,16 +63,13 @@ class Tally:
 
 def _cells(row: Row) -> list[str]:
     cells = [str(row.origin), str(row.calls), str(row.audits)]
-    if row.worst and row.worst._worst:
-        return cells + text.output_cells(row.worst._worst)
+    if row.worst:
+        return [*cells, *text.output_cells(row.worst), row.worst.path]
     return [*cells, "returns no floats" if row.audits else f"not audited: {row.reason}"]
 
 
 def _notes(row: Row) -> list[str]:
     notes = list(row.notes)
-    worst = row.worst and row.worst._worst
-    if row.worst and worst and len(row.worst.outputs) > 1:
-        notes.insert(0, f"the row shows result{worst.path}, which lost the most.")
     if row.audits and row.reason:
         notes.append(f"some calls were not audited: {row.reason}")
     return notes

@@ -97,7 +97,7 @@ class Watcher:
         shape, inputs = self._splitter.split(args, kwargs)
         types = tuple(map(jax.typeof, inputs))
         floats = frozenset(t.dtype.name for t in types if is_inexact(t.dtype))
-        return (shape, types, jax.config.jax_enable_x64), floats
+        return (shape, types, jax.enable_x64.value), floats
 
     def _is_due(self, signature: Any) -> bool:
         earlier = self._history.calls[signature]
@@ -112,7 +112,7 @@ class Watcher:
             return shape.merge([_copy(x) for x in inputs])
 
     def _audit(self, jitted: Any, call: Call, value: Any) -> Report:
-        if jax.config.jax_disable_jit:
+        if jax.config.values["jax_disable_jit"]:
             raise _Unauditable("jit is disabled")
         args, kwargs = call
         inputs = [_concrete(x) for x in self._splitter.split(args, kwargs)[1]]
@@ -135,8 +135,7 @@ class Watcher:
             # NumPy must not view the script's own arrays: a viewed buffer cannot be donated.
             inputs, value = jax.tree.map(_copy, (inputs, value))
             program = programs.get(jaxpr, value)
-            report = program.report(self._origin.name, inputs, value, elementwise=False)
-        return dataclasses.replace(report, value=None, accurate=None)
+            return program.report(self._origin.name, inputs, value, elementwise=False)
 
 
 def _copy(x: Any) -> Any:
