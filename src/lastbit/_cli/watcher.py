@@ -18,13 +18,15 @@ from lastbit._cli.tally import Tally
 from lastbit._formats import is_inexact
 from lastbit._interpreter.arguments import ArgumentSplitter, per_function
 
-_TRANSFORMED = "it was called under jit, vmap or another tracing transform"
-
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class _Unauditable(Exception):
     """Its message is the reason."""
+
+
+class _Postponed(_Unauditable):
+    """This call cannot be audited, so the next one with its signature is due instead."""
 
 
 @dataclasses.dataclass
@@ -84,7 +86,8 @@ class Watcher:
                 report = self._audit(jitted, kept, value)
             except _Unauditable as reason:
                 row.reason = str(reason)
-                return value  # and the next call with this signature is still due
+                if isinstance(reason, _Postponed):
+                    return value
             except Exception as error:  # the script must go on
                 row.reason = describe(error)
             else:
@@ -113,7 +116,7 @@ class Watcher:
 
     def _audit(self, jitted: Any, call: Call, value: Any) -> Report:
         if jax.config.values["jax_disable_jit"]:
-            raise _Unauditable("jit is disabled")
+            raise _Postponed("jit is disabled")
         args, kwargs = call
         inputs = [_concrete(x) for x in self._splitter.split(args, kwargs)[1]]
         value = jax.tree.map(_concrete, value)
@@ -147,7 +150,7 @@ def _concrete(x: Any) -> Any:
     if isinstance(x, jax.core.Tracer):
         x = x.to_concrete_value()
         if x is None:
-            raise _Unauditable(_TRANSFORMED)
+            raise _Postponed("it was called under jit, vmap or another tracing transform")
     return x
 
 
