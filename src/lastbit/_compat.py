@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.api_util
+import jax.extend.core
 import jax.extend.linear_util
 from jax import lax
 from jax._src import config, core, source_info_util
@@ -28,7 +29,7 @@ user_context: Any = source_info_util.user_context
 
 fma: Callable[..., jax.Array] | None = getattr(lax, "fma", None)  # JAX 0.12.1 and later
 
-_ClosedJaxpr: Any = core.ClosedJaxpr
+_ClosedJaxpr: Any = jax.extend.core.ClosedJaxpr
 _Jaxpr: Any = core.Jaxpr
 
 
@@ -106,16 +107,11 @@ def untyped_sharding() -> Iterator[None]:
         yield
 
 
-@contextlib.contextmanager
-def equation_context(equation: Equation) -> Iterator[None]:
-    """The settings that `equation` was traced under, with today's mesh."""
-    mesh = jax.sharding.get_abstract_mesh()
+def random_settings(equation: Equation) -> Any:
+    """A context in which keys give the bits that they gave where `equation` was traced."""
     with equation.ctx.manager:
-        previous = config.abstract_mesh_context_manager.swap_local(mesh)
-        try:
-            yield
-        finally:
-            config.abstract_mesh_context_manager.set_local(previous)
+        partitionable = config.threefry_partitionable.value
+    return jax.threefry_partitionable(partitionable)
 
 
 def untyped(aval: Any) -> Any:

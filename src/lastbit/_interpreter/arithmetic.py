@@ -98,7 +98,7 @@ class Call:
         primitive = self.site.equation.primitive
         untyped = {name: None for name in _SHARDING_PARAMS if self._is_sharding_type(name)}
         params = primitive.get_bind_params(self.params | untyped | changes)
-        with _compat.equation_context(self.site.equation):
+        with _compat.random_settings(self.site.equation):
             results = primitive.bind(*arrays, **params)
         return list(results) if primitive.multiple_results else [results]
 

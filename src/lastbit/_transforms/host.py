@@ -22,7 +22,7 @@ def default_dtype(value: Any) -> np.dtype:
     dtypes = {x.dtype for x in leaves if hasattr(x, "dtype") and is_inexact(x.dtype)}
     dtypes = {np.dtype(float) if dtype == np.longdouble else dtype for dtype in dtypes}
     weak = complex if any(isinstance(leaf, complex) for leaf in leaves) else float
-    return jnp.result_type(*dtypes, weak)
+    return jnp.result_type(*map(jax.dtypes.canonicalize_dtype, dtypes), weak)
 
 
 def _split(value: Any, format: Format) -> Sequence[float | complex]:

@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from lastbit._words import loops
 from lastbit._words.arithmetic import add
-from lastbit._words.container import Words, move, pack, tree_map, unpack
+from lastbit._words.container import Words, move, pack, tree_map
 from lastbit._words.exact import constant
 from lastbit._words.fusion import fence, guard_fan_out, kernel
 from lastbit._words.order import where
@@ -57,17 +57,18 @@ def _fold_vectorized(combine: Combine, tree: Any, axis: int) -> Any:
 
 
 def _fold_runs(combine: Combine, tree: Any, identity: Any, axis: int) -> Any:
-    """Shorten `axis` by XLA's own reduction, which is quick to compile but not vectorized."""
+    """Shorten `axis` by a loop, which is quick to compile.
+
+    `lax.reduce` would do, but XLA cannot run its operation across devices.
+    """
     shape = _shape(tree)
     runs = -(-shape[axis] // _RUN)
     run = -(-shape[axis] // runs)
-    split = (*shape[:axis], runs, run, *shape[axis + 1 :])
-    padded = _rearrange(lambda x: x.reshape(split), _pad(tree, identity, axis, runs * run))
-
-    def step(a: Any, b: Any) -> Any:
-        return pack(combine(unpack(a), unpack(b)))
-
-    return unpack(lax.reduce(pack(padded), pack(identity), step, (axis + 1,)))
+    split = (*shape[:axis], run, runs, *shape[axis + 1 :])
+    padded = _pad(tree, identity, axis, runs * run)
+    terms = _rearrange(lambda x: jnp.moveaxis(x.reshape(split), axis, 0), padded)
+    start = _rearrange(lambda x: jnp.broadcast_to(x, _shape(terms)[1:]), identity)
+    return loops.scan(lambda so_far, term: (combine(so_far, term), None), start, terms)[0]
 
 
 def reduce(combine: Combine, tree: Any, identity: Any, axes: Sequence[int]) -> Any:

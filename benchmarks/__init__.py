@@ -1,0 +1,1 @@
+"""Speed, beside the fastest peer in the same run."""
