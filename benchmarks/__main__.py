@@ -12,7 +12,9 @@ NAMES = ("arithmetic", "scaling")
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(NAMES))
 names = parser.parse_args().names or NAMES
-print(f"JAX {jax.__version__}, {jax.default_backend()}, {platform.machine()}, {os.cpu_count()} cores")
+print(
+    f"JAX {jax.__version__}, {jax.default_backend()}, {platform.machine()}, {os.cpu_count()} cores"
+)
 for name in names:
     print(f"\n## {name}\n")
     importlib.import_module(f"benchmarks.{name}").main()

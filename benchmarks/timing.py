@@ -20,7 +20,10 @@ def race(*runs: Callable[[], object], rounds: int = 5, budget: float = 0.1) -> l
     """
     repeats = [max(1, int(budget / min(seconds(run), seconds(run)))) for run in runs]
     medians = [
-        [statistics.median(seconds(run) for _ in range(n)) for run, n in zip(runs, repeats, strict=True)]
+        [
+            statistics.median(seconds(run) for _ in range(n))
+            for run, n in zip(runs, repeats, strict=True)
+        ]
         for _ in range(rounds)
     ]
     return [min(column) for column in zip(*medians, strict=True)]

@@ -54,4 +54,6 @@ def same_floats(actual, expected):
     """Equal in value, in NaNs and in the signs of zeros."""
     actual, expected = (np.asarray(x).astype(np.float64) for x in (actual, expected))
     np.testing.assert_array_equal(actual, expected)
-    np.testing.assert_array_equal(np.signbit(actual[actual == 0]), np.signbit(expected[actual == 0]))
+    np.testing.assert_array_equal(
+        np.signbit(actual[actual == 0]), np.signbit(expected[actual == 0])
+    )

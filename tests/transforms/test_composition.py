@@ -9,9 +9,9 @@ import pytest
 from jax import lax
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
-from oracle import exact
 
 import lastbit as lb
+from oracle import exact
 
 X = np.float32([1.001, 0.9985, 1.0021])
 
@@ -55,7 +55,9 @@ PROGRAMS = {
 def assert_right(result, derivative):
     distance = exact(X) - 1
     expected = [distance**3, 3 * distance**2, 6 * distance][derivative]
-    np.testing.assert_allclose(result, expected.astype(float), rtol=2e-5 if not derivative else 2e-7)
+    np.testing.assert_allclose(
+        result, expected.astype(float), rtol=2e-5 if not derivative else 2e-7
+    )
 
 
 def forward(fun):
@@ -160,7 +162,9 @@ def test_sharded_inputs(kind):
         x = jax.device_put(rows, NamedSharding(mesh, P("data")))
         sums, columns = lb.doubledouble(lambda x: (x.sum(1), x.sum(0)))(x)
         slopes = jax.grad(lb.doubledouble(lambda x: (x * x)[:, 1::2].sum()))(x)
-        local = jax.shard_map(lb.doubledouble(lambda x: x.sum(1)), out_specs=P("data"), in_specs=P("data"))
+        local = jax.shard_map(
+            lb.doubledouble(lambda x: x.sum(1)), out_specs=P("data"), in_specs=P("data")
+        )
         np.testing.assert_array_equal(jax.jit(local)(x), sums)
     np.testing.assert_array_equal(sums, np.arange(1, 9))
     np.testing.assert_array_equal(columns, rows.sum(0))
@@ -231,7 +235,9 @@ def test_a_primitive_without_a_rule_names_its_line():
 
 def largest_fusion(fun, *args):
     text = jax.jit(fun).lower(*args).compile().as_text()
-    return max(body.count("\n") for body in text.split("\n\n") if body.lstrip().startswith("%fused"))
+    return max(
+        body.count("\n") for body in text.split("\n\n") if body.lstrip().startswith("%fused")
+    )
 
 
 def unrolled(x, step=horner):

@@ -9,13 +9,15 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from oracle import error, exact, random_numbers, same_floats
 
 import lastbit as lb
 from lastbit import DoubleDouble
+from oracle import error, exact, random_numbers, same_floats
 
 
-@pytest.mark.parametrize("value", ["6.0221409e23", "3.14159265358", "0", 123456789, Fraction(1, 3), 0.1])
+@pytest.mark.parametrize(
+    "value", ["6.0221409e23", "3.14159265358", "0", 123456789, Fraction(1, 3), 0.1]
+)
 def test_holds_a_value_to_both_words(dtype, value):
     x = DoubleDouble(value, dtype)
     with np.errstate(over="ignore"):
@@ -46,7 +48,14 @@ def test_a_value_just_under_a_tie_keeps_its_head():
 
 @pytest.mark.parametrize(
     ("text", "value"),
-    [("1e999999999", np.inf), ("-1e-999999999", -0.0), ("1e" + "9" * 40, np.inf), (" nan ", np.nan), ("1e-40", 1e-40), ("0." + "3" * 10**5, 1 / 3)],
+    [
+        ("1e999999999", np.inf),
+        ("-1e-999999999", -0.0),
+        ("1e" + "9" * 40, np.inf),
+        (" nan ", np.nan),
+        ("1e-40", 1e-40),
+        ("0." + "3" * 10**5, 1 / 3),
+    ],
     ids=range(6),
 )
 def test_extreme_strings(text, value):
@@ -87,7 +96,9 @@ def test_nested_lists_of_mixed_values():
 
 
 @pytest.mark.parametrize("op", [operator.add, operator.sub, operator.mul, operator.truediv])
-@pytest.mark.parametrize("other", [3, 0.1, np.float32(1.5), np.float32([1, 2]), Fraction(1, 3)], ids=str)
+@pytest.mark.parametrize(
+    "other", [3, 0.1, np.float32(1.5), np.float32([1, 2]), Fraction(1, 3)], ids=str
+)
 def test_operators_on_either_side(op, other):
     x = DoubleDouble(["10.1", "-7.3"])
     value = other if isinstance(other, Fraction) else exact(other)
@@ -121,7 +132,9 @@ def test_array_interface():
 
 def test_it_is_a_pytree(dtype):
     x = random_numbers(np.random.default_rng(1), 5, dtype, exponents=(0, 1))
-    total, _ = jax.lax.scan(lambda total, term: (total + term * term, None), DoubleDouble(0, dtype), x)
+    total, _ = jax.lax.scan(
+        lambda total, term: (total + term * term, None), DoubleDouble(0, dtype), x
+    )
     assert error(total, (exact(x) ** 2).sum()) <= 10
     assert error(jax.jit(jax.vmap(lambda x: x * x))(x), exact(x) ** 2) <= 5
     for twin in (pickle.loads(pickle.dumps(x)), copy.deepcopy(x)):

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from oracle import error, exact, random_numbers, same_floats, tiny, unit
 
 import lastbit as lb
+from oracle import error, exact, random_numbers, same_floats, tiny, unit
 
 BOUNDS = {operator.add: 3, operator.sub: 3, operator.mul: 5, operator.truediv: 15}
 operations = pytest.mark.parametrize("op", BOUNDS, ids=lambda op: op.__name__)
@@ -59,7 +59,10 @@ def test_cancellation_keeps_the_relative_bound(dtype, words):
     shared = rng.integers(1, words + 1, 1000)
     other = random_numbers(rng, 1000, dtype, words, (8, 12))
     y = lb.DoubleDouble.from_words(
-        *(jnp.where(i < shared, a, b) for i, (a, b) in enumerate(zip(x.words, other.words, strict=True)))
+        *(
+            jnp.where(i < shared, a, b)
+            for i, (a, b) in enumerate(zip(x.words, other.words, strict=True))
+        )
     )
     assert error(extended(operator.sub, words)(x, y), exact(x) - exact(y)) <= bound(3, words)
 
@@ -186,7 +189,9 @@ def test_rounding_and_comparisons_read_the_tail(dtype, words):
     away = lambda v: int(v + (half if v > 0 else -half))  # noqa: E731
     for result, rule in zip(rounded, (np.floor, np.ceil, round, int, away), strict=True):
         assert list(exact(result)) == [rule(v) for v in exact(x)]
-    np.testing.assert_array_equal(compared, [tails < 0, tails <= 0, tails == 0, tails != 0, tails > 0])
+    np.testing.assert_array_equal(
+        compared, [tails < 0, tails <= 0, tails == 0, tails != 0, tails > 0]
+    )
     assert list(exact(size)) == list(abs(exact(x)))
 
 

@@ -2,9 +2,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from oracle import error, exact, random_numbers
 
 import lastbit as lb
+from oracle import error, exact, random_numbers
 
 FLOATS = ["float16", "bfloat16", "float32", "float64"]
 

@@ -3,9 +3,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from oracle import error, exact, random_numbers, same_floats
 
 import lastbit as lb
+from oracle import error, exact, random_numbers, same_floats
 
 
 def extended(fun, **options):
@@ -95,7 +95,9 @@ def test_scatters_match_plain_jax_on_exact_data(method, mode):
     rng = np.random.default_rng(5)
     x, updates = (jnp.float32(rng.integers(-5, 5, shape)) for shape in ((2, 3, 4), (2, 2, 4)))
     places = jnp.array([[0, 2, 9, 2], [1, 1, 0, -1]])
-    same_floats(jax.vmap(lb.doubledouble(fun))(x, places, updates), jax.vmap(fun)(x, places, updates))
+    same_floats(
+        jax.vmap(lb.doubledouble(fun))(x, places, updates), jax.vmap(fun)(x, places, updates)
+    )
 
 
 def test_dot_general(dtype):

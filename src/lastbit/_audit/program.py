@@ -13,7 +13,8 @@ from lastbit._audit.report import Report
 from lastbit._formats import FLOAT64, is_inexact, precision
 from lastbit._transforms.number import DoubleDouble
 from lastbit._transforms.reference import reference
-from lastbit._words import Words, round_to
+from lastbit._words import Words
+from lastbit._words.subnormals import from_float64
 
 
 def _is_multiword(x: Any) -> bool:
@@ -127,7 +128,7 @@ def rounded_like(result: Any, exact: Sequence[Any]) -> Any:
     return DoubleDouble.from_words(*words)
 
 
-_round = jax.jit(round_to, static_argnums=1)
+_round = jax.jit(from_float64, static_argnums=1)
 
 
 def _returning_words(jaxpr: Any, results: Any) -> Any:

@@ -68,7 +68,7 @@ def _abstract_eval(
 def _interpreted(
     jaxpr: _compat.Jaxpr, arithmetic: Arithmetic, inputs: Layout, outputs: Layout, x64: bool
 ) -> Any:
-    program = weakref.ref(jaxpr)
+    program: Any = weakref.ref(jaxpr)
 
     def extended(*arrays: Any) -> list[Any]:
         jaxpr = program()
@@ -76,7 +76,9 @@ def _interpreted(
             convert(from_leaves(leaves, format), arithmetic.format(aval.dtype))
             if format
             else arithmetic.enter(leaves[0])
-            for leaves, format, aval in zip(group(arrays, inputs), inputs, jaxpr.in_avals, strict=True)
+            for leaves, format, aval in zip(
+                group(arrays, inputs), inputs, jaxpr.in_avals, strict=True
+            )
         ]
         results = interpret(jaxpr, operands, arithmetic, x64=x64)
         return flatten(
@@ -102,7 +104,7 @@ mlir.register_lowering(carrier_p, _lower, cacheable=False)  # a guard looks at i
 
 @_compat.weakref_lru_cache
 def _compiled(jaxpr: _compat.Jaxpr, params: tuple[tuple[str, Any], ...]) -> Callable[..., Any]:
-    program = weakref.ref(jaxpr)
+    program: Any = weakref.ref(jaxpr)
     return jax.jit(lambda *arrays: carrier_p.bind(*arrays, jaxpr=program(), **dict(params)))
 
 

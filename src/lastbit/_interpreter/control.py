@@ -77,7 +77,9 @@ def _scan(call: Call) -> Sequence[Value]:
 
 def _choose(which: jax.Array, new: Value, old: Value) -> Value:
     which = lax.broadcast_in_dim(which, new.shape, tuple(range(which.ndim)))
-    return order.select(which, [old, new]) if isinstance(new, Words) else lax.select(which, new, old)
+    return (
+        order.select(which, [old, new]) if isinstance(new, Words) else lax.select(which, new, old)
+    )
 
 
 def _while(call: Call) -> Sequence[Value]:

@@ -10,7 +10,6 @@ from lastbit._transforms.number import DoubleDouble
 from lastbit._transforms.staging import extend
 
 
-
 @dataclass(frozen=True)
 class _Made:
     """What a function was made from, so that nesting is resolved before any call."""

@@ -76,7 +76,7 @@ def to_text(leaves: Sequence[Any], format: Format, prefix: str, separator: str) 
     stacked = np.stack([np.asarray(leaf) for leaf in leaves], axis=-1).view(format.dtype)
     words, dtype = stacked.reshape(-1, format.count), real_dtype(format.dtype)
 
-    def element(index: int) -> str:
+    def element(index: Any) -> str:
         real = to_decimal([float(word.real) for word in words[index]], dtype)
         if not is_complex(format.dtype):
             return real

@@ -175,9 +175,7 @@ class DoubleDouble(Stored):
         if not 1 <= len(words) <= 4:
             raise ValueError(f"A DoubleDouble has at most four words, and {len(words)} were given.")
         dtype = jnp.result_type(*words, float)
-        exact = [
-            w if getattr(w, "dtype", None) == dtype else cls(w, dtype) for w in words
-        ]
+        exact = [w if getattr(w, "dtype", None) == dtype else cls(w, dtype) for w in words]
         result: DoubleDouble = _extended(_sum_of, 2 if len(words) <= 2 else 4)(*exact)
         return result
 

@@ -18,9 +18,10 @@ from lastbit._transforms.rules import find_rule
 from lastbit._words import Format, Words
 from lastbit._words.container import from_leaves
 from lastbit._words.convert import convert
+from lastbit._words.subnormals import to_float64
 
 _DTYPE_PARAMS = ("dtype", "new_dtype", "out_dtype", "preferred_element_type")
-_SCATTERS = {
+_SCATTERS: dict[str, Any] = {
     "scatter-add": lax.scatter_add,
     "scatter-sub": lax.scatter_sub,
     "scatter-mul": lax.scatter_mul,
@@ -37,6 +38,11 @@ class Reference(Arithmetic):
     def format(self, dtype: np.dtype) -> Format:
         return Format(np.dtype("complex128") if is_complex(dtype) else FLOAT64, self.words)
 
+    def enter(self, array: Any) -> Value:
+        if not has_float_dtype(array):
+            return array
+        return super().enter(to_float64(array))
+
     def apply(self, call: Call) -> Sequence[Value] | None:
         name, (format, *_) = call.site.name, call.out_formats or [None]
         if name == "reduce_precision":
@@ -52,7 +58,9 @@ class Reference(Arithmetic):
         arrays = [x.head if isinstance(x, Words) else x for x in call.operands]
         params = call.params
         if call.site.name in _SCATTERS:  # their parameters hold a jaxpr in the narrow dtype
-            options = {name: params[name] for name in ("indices_are_sorted", "unique_indices", "mode")}
+            options = {
+                name: params[name] for name in ("indices_are_sorted", "unique_indices", "mode")
+            }
             results = [_SCATTERS[call.site.name](*arrays, params["dimension_numbers"], **options)]
         else:
             changes: dict[str, Any] = {
@@ -91,10 +99,13 @@ def _widths(jaxpr: Any, words: int) -> Iterator[int]:
     for equation in jaxpr.eqns:
         is_carrier = equation.primitive is carrier.carrier_p
         for inner in jax.extend.core.jaxprs_in_params(equation.params):
-            yield from _widths(inner, words * equation.params["arithmetic"].words if is_carrier else words)
-        for variable in equation.outvars:
-            # A Python number is a weak float64 on its way into a narrower program.
-            yield 2 * words if _is_float64(variable.aval) and not variable.aval.weak_type else words
+            yield from _widths(
+                inner, words * equation.params["arithmetic"].words if is_carrier else words
+            )
+        # A Python number is a weak float64 on its way into a narrower program.
+        only_passes = equation.primitive.name in ("broadcast_in_dim", "convert_element_type", "jit")
+        for aval in (variable.aval for variable in equation.outvars):
+            yield 2 * words if _is_float64(aval) and not (aval.weak_type and only_passes) else words
 
 
 def words_needed(jaxpr: _compat.Jaxpr) -> int:
@@ -105,7 +116,7 @@ def words_needed(jaxpr: _compat.Jaxpr) -> int:
 def reference(jaxpr: _compat.Jaxpr) -> Callable[..., list[Value]]:
     """A compiled function from the jaxpr's inputs to its outputs without their rounding errors."""
     jaxpr = _compat.without_dead_code(jaxpr)
-    arithmetic, x64 = Reference(words_needed(jaxpr)), bool(jax.config.jax_enable_x64)
+    arithmetic, x64 = Reference(words_needed(jaxpr)), jax.enable_x64.value
     outputs = tuple(
         arithmetic.format(aval.dtype) if has_float_dtype(aval) else None for aval in jaxpr.out_avals
     )

@@ -22,7 +22,7 @@ def _stage(
     wrap: type[Stored] | None,
     values: Sequence[Any],
 ) -> Any:
-    structures = []
+    structures: list[Any] = []
 
     def flat_fun(*arrays: Any) -> list[Any]:
         args, kwargs = shape.merge(arrays)
@@ -52,7 +52,7 @@ def _stage(
         arithmetic=arithmetic,
         inputs=inputs,
         outputs=outputs,
-        x64=bool(jax.config.jax_enable_x64),
+        x64=jax.enable_x64.value,
     )
     return structures[0].unflatten(
         wrap._unflatten(format, leaves) if wrap and format else leaves[0]
@@ -99,7 +99,7 @@ def extend(
     static_argnums: Any = None,
     static_argnames: Any = None,
 ) -> Callable[..., Any]:
-    """`fun` in `arithmetic`; its float results are rounded, or with their tails made into `wrap`."""
+    """`fun` in `arithmetic`. Its float results are rounded, or keep their tails in a `wrap`."""
     splitter = ArgumentSplitter(fun, static_argnums, static_argnames, whole=(Stored,))
     jitted = _jitted(fun)
 

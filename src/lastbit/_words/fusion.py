@@ -45,7 +45,7 @@ def _zeros(arrays: Sequence[Array]) -> tuple[Array, ...]:
 def fence(tree: Any) -> Any:
     """`tree`, computed and stored before anything that reads it."""
     leaves, structure = jax.tree.flatten(pack(tree))
-    return unpack(structure.unflatten(_fence_arrays(*leaves)))
+    return unpack(jax.tree.unflatten(structure, _fence_arrays(*leaves)))
 
 
 def _fence_words(*words: Array) -> Sequence[Array]:
@@ -121,7 +121,7 @@ def guard(operands: Any, cost: int) -> Any:
     leaves, structure = jax.tree.flatten(operands)
     sizes: list[int] = []
     tree_map(lambda x: sizes.append(len(jax.tree.leaves(x))), operands)
-    return structure.unflatten(_guard_p.bind(*leaves, cost=cost, sizes=tuple(sizes)))
+    return jax.tree.unflatten(structure, _guard_p.bind(*leaves, cost=cost, sizes=tuple(sizes)))
 
 
 def guard_fan_out(operands: Any) -> Any:

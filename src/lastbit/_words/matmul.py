@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from lastbit._formats import FLOAT64
 from lastbit._words import loops
-from lastbit._words.arithmetic import full_like, ldexp
+from lastbit._words.arithmetic import ldexp
 from lastbit._words.container import Format, Words, make_complex, move
 from lastbit._words.convert import convert, significant_bits
 from lastbit._words.error_free import exponent, two_sum
@@ -144,7 +144,7 @@ def _by_slices(a: Words, b: Words, bits: int) -> tuple[Words, Array]:
 
     smallest_first = [(i, n - i) for n in reversed(range(count)) for i in range(n + 1)]
     result, _ = loops.scan(
-        add_product, full_like(Words([leftover], a.count), 0) + leftover, np.int32(smallest_first)
+        add_product, Words([leftover], a.count), np.array(smallest_first, np.int32)
     )
 
     # Each of an entry's nonzero terms leaves out at most `lost`, and a rounded sum of t
@@ -153,7 +153,9 @@ def _by_slices(a: Words, b: Words, bits: int) -> tuple[Words, Array]:
     lost = (count + 3) * 2.0 ** (-(width + 1) * count) / 2
     error = 2.0**-53 * (terms + count + 2) * terms * lost
     # An entry that underflowed in the scaling must not pass for a zero.
-    sizes = [jnp.where(p, jnp.abs(x.head) + 2.0**-500, 0) for p, x in zip(present, (a, b), strict=True)]
+    sizes = [
+        jnp.where(p, jnp.abs(x.head) + 2.0**-500, 0) for p, x in zip(present, (a, b), strict=True)
+    ]
     magnitude = _gemm(*sizes)
     within_bound = finite & jnp.all((error <= 12 * 2.0**-bits * magnitude) | (magnitude == 0))
     return ldexp(result, powers), within_bound

@@ -52,7 +52,9 @@ def scatter_with(
         return target
     places = destinations(target.shape, indices, updates.shape, dimension_numbers, mode)
     flat_target, flat_updates = (move(lambda w: w.ravel(), x) for x in (target, updates))
-    result = (scatter_once if unique_indices else scatter)(combine, flat_target, places, flat_updates)
+    result = (scatter_once if unique_indices else scatter)(
+        combine, flat_target, places, flat_updates
+    )
     return move(lambda w: w.reshape(target.shape), result)
 
 

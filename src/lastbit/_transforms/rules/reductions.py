@@ -78,5 +78,7 @@ def _dot_general(call: Call) -> Sequence[Value] | None:
     operands = widened(call)
     floats = [x.format for x in operands if isinstance(x, Words)] + [working_format(format)]
     common = max(floats, key=lambda f: (is_complex(f.dtype), f.dtype.itemsize))
-    a, b = (convert(x, common) if isinstance(x, Words) else from_integer(x, common) for x in operands)
+    a, b = (
+        convert(x, common) if isinstance(x, Words) else from_integer(x, common) for x in operands
+    )
     return stored(call, contract(a, b, call.params["dimension_numbers"]))
