@@ -4,13 +4,16 @@ VENV ?= .venv
 JAX ?= jax
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-slow lint bench
 
 demo: $(VENV)/installed
 	$(BIN)/lastbit run examples/train.py
 
 test: $(VENV)/group-test
 	$(BIN)/python -m pytest -n 2
+
+test-slow: $(VENV)/group-test
+	$(BIN)/python -m pytest -n 2 -m slow
 
 lint: $(VENV)/group-lint
 	$(BIN)/ruff check .

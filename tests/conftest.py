@@ -19,3 +19,13 @@ def dtype(request):
     """Each float dtype, with x64 on only where it must be."""
     with jax.enable_x64(request.param == "float64"):
         yield jax.numpy.dtype(request.param)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Four 16-bit words are slow to compile, and run on the kernels of float32."""
+    for item in items:
+        params = getattr(getattr(item, "callspec", None), "params", {})
+        sixteen_bits = str(params.get("dtype")) in ("float16", "bfloat16")
+        if sixteen_bits and params.get("words") == 4 and "test_sums" not in item.name:
+            item.add_marker(pytest.mark.slow)

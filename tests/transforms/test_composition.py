@@ -78,7 +78,9 @@ def test_derivatives_inside_and_outside(name, differentiate):
     assert_right(lb.doubledouble(jax.vmap(differentiate(fun)))(X), 1)
 
 
-@pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.parametrize(
+    "name", [n if n == "scan" else pytest.param(n, marks=pytest.mark.slow) for n in PROGRAMS]
+)
 def test_values_and_second_derivatives(name):
     fun = lb.doubledouble(PROGRAMS[name])
     assert_right(jax.vmap(fun)(X), 0)

@@ -130,7 +130,8 @@ def test_the_largest_float_does_not_overflow_on_the_way(dtype, words):
     third, same, root = extended(lambda x, y: (x / y, x * (y - 2), jnp.sqrt(x)), words)(x, 3)
     assert error(third, exact(x) / 3) <= 15
     assert exact(same) == exact(x)
-    assert abs(exact(root) ** 2 / exact(x) - 1) <= 12 * unit(dtype, words)
+    root = exact(root)
+    assert abs(root * root - exact(x)) / (2 * root) <= 6 * (unit(dtype, words) * root + tiny(dtype))
 
 
 @pytest.mark.parametrize("n", [0, 1, 2, 7, -3])
