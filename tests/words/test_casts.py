@@ -55,3 +55,11 @@ def test_iota_counts_past_the_dtype():
 def test_python_numbers_count_as_jax_rounded_them(x64):
     fun = lb.doubledouble(lambda x: (x * 0.1, jnp.where(x < 0, x, 0.1)), keep_tail=True)
     assert [exact(r) for r in fun(np.float32(1))] == [exact(np.float32(0.1))] * 2
+
+
+def test_python_integers_reach_inner_functions():
+    def fun(x):
+        return jnp.var(x), jnp.where(x > 1, x, 0), jnp.clip(x, 0, 2), jax.jit(jnp.multiply)(x, 2)
+
+    x = jnp.float32([1, 3])
+    jax.tree.map(np.testing.assert_array_equal, lb.doubledouble(fun)(x), fun(x))

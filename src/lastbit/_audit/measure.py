@@ -12,7 +12,7 @@ from lastbit._formats import precision
 from lastbit._formats.ulps import ulp
 
 # How far the reference's own error may exceed its estimate.
-_NOISE_MARGIN = 64
+_NOISE_MARGIN = 8
 
 
 def measure(leaves: Sequence[Leaf], elementwise: bool) -> tuple[Output, ...]:

@@ -39,7 +39,7 @@ MinDigits = Annotated[
 def run(
     script: Annotated[str, typer.Argument(metavar="SCRIPT", help="A Python file.")],
     args: Annotated[
-        list[str] | None, typer.Argument(metavar="[ARGS]...", help="The script's arguments.")
+        list[str] | None, typer.Argument(metavar="ARGS", help="The script's arguments.")
     ] = None,
     every: Annotated[
         int | None,
@@ -56,7 +56,7 @@ def audit(
     target: Annotated[str, typer.Argument(metavar="FILE.py:FUNCTION", help="What to audit.")],
     inputs: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[INPUT]...", help=".npy files in order, .npz files by name."),
+        typer.Argument(metavar="INPUT", help=".npy files in order, .npz files by name."),
     ] = None,
     sweep: Annotated[
         str | None,

@@ -69,7 +69,9 @@ def _inherited_origin(method: Any, script: str) -> Origin | None:
 
 
 def _transform_name(fun: Any) -> str | None:
-    """The JAX transform that made `fun`, which has taken the name of what it wraps."""
+    """The transform that made `fun`, which has taken the name of what it wraps."""
+    if fun.__globals__.get("__name__") == "lastbit._transforms.staging":
+        return "doubledouble"
     if not fun.__globals__.get("__name__", "").startswith("jax."):
         return None
     maker = fun.__code__.co_qualname.partition(".")[0].lstrip("_")

@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
@@ -58,7 +60,8 @@ class Arithmetic(abc.ABC):
     def constant(self, value: Any, aval: Any) -> Value:
         """A literal, or an array that the program closed over."""
         if not has_float_dtype(aval):
-            return value
+            is_number = isinstance(aval.dtype, np.dtype) and aval.dtype != jax.dtypes.float0
+            return jnp.asarray(value, aval.dtype) if is_number else value
         format = self.format(aval.dtype)
         if isinstance(value, Array):
             return convert(Words([value], 1), format)

@@ -302,9 +302,15 @@ class DoubleDouble(Stored):
     def __format__(self, spec: str) -> str:
         if not spec:
             return str(self)
+        if self.ndim:
+            raise TypeError(
+                f"Only a scalar can be formatted with {spec!r}, not shape {self.shape}."
+            )
         value = self._exact()
         if isinstance(value, float):
             return format(value, spec)
+        if "." not in spec:  # no digits were asked for
+            return format(Decimal(str(self)), spec)
         return format(Context(prec=2200).divide(value.numerator, value.denominator), spec)
 
     def _digits(self, prefix: str, separator: str = " ") -> str:
