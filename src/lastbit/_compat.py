@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -164,3 +165,27 @@ def _built_in_primitives() -> frozenset[Any]:
 def is_built_in(primitive: Any) -> bool:
     """Whether `primitive` is one of `jax.lax`'s, which take any float dtype that XLA does."""
     return primitive in _built_in_primitives()
+
+
+_JAX_SOURCE = os.path.dirname(core.__file__) + os.sep
+
+
+def jax_source_file(equation: Equation) -> str:
+    """Where in `jax._src` the function that `equation` calls is defined; "" for any other."""
+    body = equation.params.get("jaxpr") or equation.params.get("call_jaxpr")
+    source = getattr(getattr(body, "debug_info", None), "func_src_info", "")
+    return source.partition(_JAX_SOURCE)[2].replace(os.sep, "/")
+
+
+def jax_function_name(equation: Equation) -> str | None:
+    """The name of the function of JAX's own that `equation` calls, if it calls one.
+
+    Autodiff keeps the name on the parts that it splits a function into.
+    """
+    if equation.primitive.name == "call_hi_primitive":  # JAX 0.12
+        kind = type(equation.params["_prim"])
+        return kind.__name__ if kind.__module__.startswith("jax.") else None
+    if equation.primitive.name not in ("jit", "custom_jvp_call") or not jax_source_file(equation):
+        return None
+    body = equation.params.get("jaxpr") or equation.params["call_jaxpr"]
+    return str(body.debug_info.func_name)

@@ -40,6 +40,10 @@ class Arithmetic(abc.ABC):
         """The results of a primitive on floats, or None where there is no rule."""
 
     @abc.abstractmethod
+    def apply_function(self, name: str, call: "Call") -> Sequence[Value] | None:
+        """The results of one of JAX's own jitted functions as a whole, or None to look inside."""
+
+    @abc.abstractmethod
     def unsupported(self, call: "Call") -> Sequence[Value]:
         """What becomes of a primitive that nothing has a rule for."""
 

@@ -63,6 +63,10 @@ def _run(call: Call) -> Sequence[Value]:
     site, name = call.site, call.site.name
     if name == CARRIER_NAME:
         return run_nested(call)
+    if function := _compat.jax_function_name(site.equation):
+        results = call.arithmetic.apply_function(function, call)
+        if results is not None:
+            return results
     if name in CONTROL:
         return CONTROL[name](call)
     if name in movement.IDENTITIES:

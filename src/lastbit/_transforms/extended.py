@@ -35,6 +35,10 @@ class Extended(Arithmetic):
         possible = site.name == "convert_element_type" or all(map(can_have_tail, dtypes))
         return rule(call) if rule and possible else None
 
+    def apply_function(self, name: str, call: Call) -> Sequence[Value] | None:
+        rule = find_rule(call, name)
+        return rule(call) if rule else None
+
     def unsupported(self, call: Call) -> Sequence[Value]:
         site = call.site
         dtype = next(a.dtype for a in site.in_avals + site.out_avals if has_float_dtype(a))

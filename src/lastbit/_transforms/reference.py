@@ -73,6 +73,10 @@ class Reference(Arithmetic):
             results = call.bind(*arrays, **changes)
         return [Words([x], 1) if has_float_dtype(x) else x for x in results]
 
+    def apply_function(self, name: str, call: Call) -> Sequence[Value] | None:
+        rule = find_rule(call, name)
+        return rule(call) if rule else None
+
     def unsupported(self, call: Call) -> Sequence[Value]:
         raise UnsupportedPrimitiveError(
             f"{call.site} has no rule in the reference's precision.\n"

@@ -1,5 +1,6 @@
-"""The basic operations on real `Words` of float32 or float64."""
+"""The basic operations on `Words` of float32 or float64; complex bounds are normwise."""
 
+import functools
 from typing import Any
 
 import jax
@@ -32,6 +33,8 @@ def full_like(x: Words, value: Any) -> Words:
 
 def scale(x: Words, factor: Array | float) -> Words:
     """x * factor, for a finite power of two: exact unless it underflows."""
+    if x.is_complex:
+        return make_complex(scale(x.real, factor), scale(x.imag, factor))
     head = product(x.head, factor)
     tail = [jnp.where(jnp.isfinite(head), product(word, factor), 0) for word in x.parts[1:]]
     return Words([head, *tail], x.count)
@@ -43,7 +46,7 @@ def ldexp(x: Words, n: Array) -> Words:
     limit = int(jnp.finfo(x.dtype).maxexp) - 2
     for _ in range(3):
         step = jnp.clip(n, -limit, limit)
-        x, n = scale(x, power_of_two(step, x.dtype)), n - step
+        x, n = scale(x, power_of_two(step, x.format.real.dtype)), n - step
     return x
 
 
@@ -51,7 +54,7 @@ def ldexp(x: Words, n: Array) -> Words:
 def add(x: Words, y: Words) -> Words:
     if x.count == 1:
         return Words([x.head + y.head], 1)
-    if x.is_complex:  # the parts do not interact
+    if x.is_complex or y.is_complex:  # the parts do not interact
         return make_complex(add(x.real, y.real), add(x.imag, y.imag))
     return Words((pairs if x.count == 2 else quads).add(x.parts, y.parts), x.count)
 
@@ -62,6 +65,8 @@ def subtract(x: Words, y: Words) -> Words:
 
 @kernel
 def multiply(x: Words, y: Words) -> Words:
+    if x.is_complex or y.is_complex:
+        return _multiply_complex(x, y)
     return Words((pairs if x.count == 2 else quads).multiply(x.parts, y.parts), x.count)
 
 
@@ -79,6 +84,8 @@ def _times_power(x: Words, n: Array) -> Words:
 @kernel
 def divide(x: Words, y: Words) -> Words:
     """x / y within 12u², or 240u⁴: a pair's quotient, and that of its remainder."""
+    if x.is_complex or y.is_complex:
+        return _divide_complex(x, y)
     shift = _lift(x)
     x = _times_power(x, -shift)
     result = Words(pairs.divide(x.parts[:2], y.parts[:2]), x.count)
@@ -100,6 +107,49 @@ def sqrt(x: Words) -> Words:
         refined = root + Words(pairs.divide(remainder.parts[:2], scale(root, 2.0).parts), 4)
         root = Words(quads.with_specials(root.head, refined.parts), 4)
     return _times_power(root, shift)
+
+
+def conjugate(x: Words) -> Words:
+    return x.map(jnp.conj)
+
+
+def largest_exponent(*numbers: Words) -> Array:
+    """floor(log2) of the largest magnitude among real numbers."""
+    return exponent(functools.reduce(jnp.maximum, [jnp.abs(x.head) for x in numbers]))
+
+
+def unless_special(result: Words, plain: Array) -> Words:
+    """A complex `result`, or where it is not finite `plain`, the heads' own result."""
+    finite = jnp.isfinite(result.head)
+    words = [jnp.where(finite, word, 0 if i else plain) for i, word in enumerate(result.parts)]
+    return Words(words, result.count)
+
+
+def _multiply_complex(x: Words, y: Words) -> Words:
+    if not x.is_complex:
+        x, y = y, x
+    if not y.is_complex:
+        return make_complex(x.real * y, x.imag * y)
+    return make_complex(x.real * y.real - x.imag * y.imag, x.real * y.imag + x.imag * y.real)
+
+
+def _divide_complex(x: Words, y: Words) -> Words:
+    if not y.is_complex:
+        return make_complex(x.real / y, x.imag / y)
+    up, down = largest_exponent(x.real, x.imag), largest_exponent(y.real, y.imag)
+    a, b = ldexp(x, -up), ldexp(y, -down)
+    ratio = a * conjugate(b) / (b.real * b.real + b.imag * b.imag)
+    return unless_special(ldexp(ratio, up - down), x.head / y.head)
+
+
+@kernel
+def hypot(x: Words, y: Words) -> Words:
+    """sqrt(x² + y²) of real numbers within 8u², with no overflow or underflow on the way."""
+    shift = largest_exponent(x, y)
+    a, b = ldexp(x, -shift), ldexp(y, -shift)
+    result = ldexp(sqrt(a * a + b * b), shift)
+    infinite = jnp.isinf(x.head) | jnp.isinf(y.head)
+    return Words([jnp.where(infinite, jnp.inf, result.head), *result.parts[1:]], x.count)
 
 
 def integer_power(x: Words, n: int) -> Words:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from lastbit._words import quads
-from lastbit._words.arithmetic import as_words, scale
+from lastbit._words.arithmetic import as_words, hypot, scale
 from lastbit._words.container import Words
 from lastbit._words.fusion import kernel
 
@@ -85,6 +85,8 @@ def minimum(x: Words, y: Words) -> Words:
 
 @kernel
 def absolute(x: Words) -> Words:
+    if x.is_complex:
+        return hypot(x.real, x.imag)
     tail = [jnp.where(x.head < 0, -word, word) for word in x.parts[1:]]
     return Words([jnp.abs(x.head), *tail], x.count)
 

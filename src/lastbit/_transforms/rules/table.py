@@ -14,9 +14,11 @@ Rule = Callable[[Call], Sequence[Value] | None]  # None: no rule for these param
 RULES: dict[tuple[str, bool], Rule] = {}  # by primitive name, and whether any value is complex
 
 
-def find_rule(call: Call) -> Rule | None:
+def find_rule(call: Call, function: str | None = None) -> Rule | None:
+    """The rule of a primitive, or of the JAX `function` that the site calls, listed as "name()"."""
+    name = f"{function}()" if function else call.site.name
     avals = filter(has_float_dtype, call.site.in_avals + call.site.out_avals)
-    return RULES.get((call.site.name, any(is_complex(aval.dtype) for aval in avals)))
+    return RULES.get((name, any(is_complex(aval.dtype) for aval in avals)))
 
 
 def rule(*names: str, domain: Domain = "real") -> Callable[[Rule], Rule]:
@@ -35,9 +37,9 @@ def widened(call: Call, in_float64: bool = False) -> list[Value]:
     formats = [x.format for x in call.operands if isinstance(x, Words)]
     formats += filter(None, call.out_formats)
     widest = max((working_format(f.real) for f in formats), key=lambda f: f.dtype.itemsize)
-    dtype = FLOAT64 if in_float64 else widest.dtype
+    dtype, count = FLOAT64 if in_float64 else widest.dtype, max(widest.count, 2)
     return [
-        convert(x, Format(complex_dtype(dtype) if x.is_complex else dtype, widest.count))
+        convert(x, Format(complex_dtype(dtype) if x.is_complex else dtype, count))
         if isinstance(x, Words)
         else x
         for x in call.operands
