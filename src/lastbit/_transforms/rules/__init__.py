@@ -1,6 +1,23 @@
 """What each primitive does to multi-word numbers. Importing a family fills the table."""
 
-from lastbit._transforms.rules import arithmetic, casts, elementary, indexing, linalg, reductions
+from lastbit._transforms.rules import (
+    arithmetic,
+    casts,
+    elementary,
+    indexing,
+    linalg,
+    reductions,
+    special,
+)
 from lastbit._transforms.rules.table import find_rule
 
-__all__ = ["arithmetic", "casts", "elementary", "find_rule", "indexing", "linalg", "reductions"]
+__all__ = [
+    "arithmetic",
+    "casts",
+    "elementary",
+    "find_rule",
+    "indexing",
+    "linalg",
+    "reductions",
+    "special",
+]
