@@ -24,3 +24,7 @@ elementwise(
 @computes("pow", in_float64=True)
 def _pow(x: Words, y: Any) -> Words:
     return elementary.power(x, y if isinstance(y, Words) else from_integer(y, x.format))
+
+
+elementwise({"rem": elementary.remainder}, in_float64=True)
+computes("cumlogsumexp", in_float64=True)(elementary.cumlogsumexp)

@@ -11,8 +11,10 @@ from lastbit._words.elementary.exponential import (
     sinh,
     tanh,
 )
-from lastbit._words.elementary.logarithm import acosh, asinh, atanh, log, log1p, log2, log2p1, log10
+from lastbit._words.elementary.log_sums import cumlogsumexp
+from lastbit._words.elementary.logarithm import acosh, asinh, atanh, log, log1p, log2, log2p1
 from lastbit._words.elementary.powers import cbrt, power, rsqrt
+from lastbit._words.elementary.remainder import remainder
 from lastbit._words.elementary.trigonometric import cos, cospi, sin, sinpi, tan, tanpi
 
 __all__ = [
@@ -27,6 +29,7 @@ __all__ = [
     "cos",
     "cosh",
     "cospi",
+    "cumlogsumexp",
     "exp",
     "exp2",
     "exp2m1",
@@ -35,9 +38,9 @@ __all__ = [
     "log1p",
     "log2",
     "log2p1",
-    "log10",
     "logistic",
     "power",
+    "remainder",
     "rsqrt",
     "sin",
     "sinh",

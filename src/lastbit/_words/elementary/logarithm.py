@@ -18,7 +18,7 @@ from lastbit._words.arithmetic import scale, sqrt
 from lastbit._words.container import Words
 from lastbit._words.elementary import finite, tables
 from lastbit._words.elementary.finite import add, add_smaller, multiply, number
-from lastbit._words.elementary.tables import LN2, LN2_FOR_LOG, LN10, LOG_FIRST, LOG_STEPS
+from lastbit._words.elementary.tables import LN2, LN2_FOR_LOG, LOG_FIRST, LOG_STEPS
 from lastbit._words.error_free import from_bits, power_of_two, product, split, to_bits, two_sum
 from lastbit._words.fusion import kernel
 
@@ -103,12 +103,6 @@ def log(x: Words) -> Words:
 @kernel
 def log2(x: Words) -> Words:
     return _with_specials(_binary(_terms(x.head, finite.tail(x))), x.head)
-
-
-@kernel
-def log10(x: Words) -> Words:
-    result = log(x) * (1 / LN10)
-    return finite.snap(result, finite.is_one_word(x) & (result.head == jnp.floor(result.head)))
 
 
 def _one_plus(x: Words) -> tuple[Array, Words]:
