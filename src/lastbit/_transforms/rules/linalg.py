@@ -4,20 +4,32 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from lastbit._formats import FLOAT64, real_dtype
 from lastbit._interpreter.arithmetic import Call, Value
+from lastbit._interpreter.control import inlined_body
 from lastbit._transforms.rules.table import rule, stored, widened
-from lastbit._words import Words
+from lastbit._words import Words, loops
 from lastbit._words.container import move
 from lastbit._words.convert import significant_bits
-from lastbit._words.linalg import cholesky, lu, matrices, qr, spectral, triangular, tridiagonal
+from lastbit._words.linalg import (
+    cholesky,
+    lu,
+    matrices,
+    qr,
+    refinement,
+    spectral,
+    triangular,
+    tridiagonal,
+)
 from lastbit._words.linalg.matrices import adjoint, identity
 from lastbit._words.matmul import matmul
 
 _GUARD_BITS = 8  # for formats that float64 words have room beyond
+_REFINED_FROM = 96  # unknowns; a smaller system is factored sooner than refinement compiles
 
 
 def _reshaped(x: Value, shape: Sequence[int]) -> Value:
@@ -81,12 +93,43 @@ def _triangular_solve(call: Call, a: Words, b: Words) -> Any:
     return triangular.triangular_solve(a, b, **call.params)
 
 
+def _is_whole_solve(call: Call) -> bool:
+    """Whether the site is `jnp.linalg.solve` itself: its derivatives and batches share the name."""
+    with jax.enable_x64(call.run.x64):
+        shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in call.site.in_avals]
+        (whole,) = jax.make_jaxpr(lambda a, b: jnp.linalg.solve(a, b))(*shapes).eqns
+    return str(inlined_body(whole)) == str(inlined_body(call.site.equation))
+
+
+@rule("solve()", domain="both")
+def _solve(call: Call) -> Sequence[Value] | None:
+    """Refinement takes n² steps in full precision. Where it stalls, the factorization runs."""
+    if len(call.operands) != 2 or not all(isinstance(x, Words) for x in call.operands):
+        return None
+    a, b = call.operands
+    *batch, n = a.shape[:-1] or (0,)
+    rows = b.shape if len(b.shape) == 1 else b.shape[:-1]
+    if a.count == 1 or n < _REFINED_FROM or a.shape != (*batch, n, n) or rows != (*batch, n):
+        return None
+    if a.format != b.format or not b.head.size or not _is_whole_solve(call):
+        return None
+    stacks = [_reshaped(x, (math.prod(batch), n, -1)) for x in widened(call, in_float64=True)]
+    x, settled = refinement.solve(*stacks, bits=_precision(call, stacks[0])["bits"])
+    results: Sequence[Value] = loops.cond(
+        settled,
+        lambda: stored(call, _reshaped(x, b.shape)),
+        lambda: call.interpret(inlined_body(call.site.equation), call.operands),
+    )
+    return results
+
+
 @_on_stacks("tridiagonal_solve", first_rank=1)
 def _tridiagonal_solve(call: Call, below: Words, middle: Words, above: Words, b: Words) -> Any:
     bands = move(lambda *ws: jnp.stack(ws, 2), below, middle, above)
     unit = 2.0 ** -significant_bits(call.out_formats[0].real)
     perturbation = 2 * unit if call.params.get("perturb_singular") else 0.0
-    return tridiagonal.tridiagonal_solve(bands, b, perturbation=perturbation)
+    tiny = float(jnp.finfo(call.site.out_avals[0].dtype).tiny)
+    return tridiagonal.tridiagonal_solve(bands, b, perturbation=perturbation, tiny=tiny)
 
 
 @rule("symmetric_product", domain="both")

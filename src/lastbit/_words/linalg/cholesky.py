@@ -8,8 +8,9 @@ from lastbit._words.arithmetic import hypot, sqrt
 from lastbit._words.container import Words
 from lastbit._words.fusion import fence, kernel
 from lastbit._words.linalg import matrices
-from lastbit._words.linalg.matrices import PANEL, adjoint, indices, put, take
-from lastbit._words.matmul import matmul
+from lastbit._words.linalg.matrices import adjoint, indices, put, take
+from lastbit._words.linalg.panels import PANEL, is_worth_blocking, subtract_product, whole_panels
+from lastbit._words.linalg.update import minus_product
 from lastbit._words.order import where
 
 
@@ -20,9 +21,10 @@ def _factor_panel(a: Words, start: Array | int) -> Words:
 
     def step(j: Array, a: Words) -> Words:
         column, k = take(a, j, 2), start + j
-        root = fence(sqrt(take(column, k, 1).real))
+        pivot = take(column, k, 1).real
+        root = fence(sqrt(where(pivot.head < 0, 0, pivot)))  # a zero marks the failure
         column = fence(where(rows > k, column / root, 0))
-        rest = a - column * adjoint(take(column, start, 1, width))
+        rest = minus_product(a, column, adjoint(take(column, start, 1, width)))
         finished = where(rows == k, matrices.as_dtype_of(root, a), column)
         return where(columns > j, rest, where(columns == j, finished, a))
 
@@ -32,16 +34,14 @@ def _factor_panel(a: Words, start: Array | int) -> Words:
 
 def _factor_by_panels(a: Words) -> Words:
     n = a.shape[1]
-    size = matrices.whole_panels(n)
+    size = whole_panels(n)
     a = matrices.pad(a, size, size)
-    rows, columns = indices(a)
 
     def step(number: Array, a: Words) -> Words:
         start = number * PANEL
         panel = _factor_panel(take(a, start, 2, PANEL), start)
-        below = where(rows >= start + PANEL, panel, 0)
-        a = where(columns > start, a - matmul(below, adjoint(below)), a)
-        return put(a, panel, start, 2)
+        corner = start + PANEL, start + PANEL
+        return subtract_product(put(a, panel, start, 2), panel, adjoint(panel), corner, lower=True)
 
     result: Words = loops.fori_loop(0, size // PANEL, step, a)
     return result[:, :n, :n]
@@ -51,8 +51,8 @@ def _factor_by_panels(a: Words) -> Words:
 def cholesky(a: Words) -> Words:
     """L from the lower triangle of `a`, or NaN: LLᴴ - A is of order n·u²·|L||Lᴴ| in each entry."""
     n = a.shape[1]
-    factor = _factor_by_panels(a) if matrices.is_worth_blocking(n, n, n) else _factor_panel(a, 0)
-    return matrices.nan_unless(jnp.all(matrices.diagonal(factor).head.real > 0, 1), factor)
+    factor = _factor_by_panels(a) if is_worth_blocking(n, n, n) else _factor_panel(a, 0)
+    return matrices.nan_unless(jnp.all(matrices.diagonal(factor).head != 0, 1), factor)
 
 
 @kernel

@@ -8,9 +8,10 @@ from lastbit._words import loops
 from lastbit._words.container import Words
 from lastbit._words.fusion import fence, kernel
 from lastbit._words.linalg import matrices
-from lastbit._words.linalg.matrices import PANEL, indices, pick, put, take
+from lastbit._words.linalg.matrices import indices, pick, put, take
+from lastbit._words.linalg.panels import PANEL, is_worth_blocking, subtract_product, whole_panels
 from lastbit._words.linalg.triangular import substitute
-from lastbit._words.matmul import matmul
+from lastbit._words.linalg.update import minus_product
 from lastbit._words.order import where
 
 Factors = tuple[Words, Array, Array]  # L and U in one matrix, the swaps, and their permutation
@@ -36,7 +37,7 @@ def _eliminate(a: Words, swaps: Array, start: Array | int, steps: Array | int) -
         displaced, pivot_row, multipliers = fence((displaced, pivot_row, multipliers))
 
         a = where(rows == k, pivot_row, where(at_best, displaced, a))
-        below = where(columns == j, multipliers, a - multipliers * pivot_row)
+        below = where(columns == j, multipliers, minus_product(a, multipliers, pivot_row))
         moved = jnp.where(at_best[..., 0], lax.dynamic_slice_in_dim(order, k, 1, 1), order)
         return (
             where((rows > k) & (columns >= j), below, a),
@@ -54,22 +55,20 @@ def lu(a: Words) -> Factors:
     batch, m, n = a.shape
     steps = min(m, n)
     swaps = _unmoved(batch, steps)
-    if not matrices.is_worth_blocking(m, n, steps):
+    if not is_worth_blocking(m, n, steps):
         return _eliminate(a, swaps, 0, steps)
-    a = matrices.pad(a, matrices.whole_panels(m), matrices.whole_panels(n))
-    rows, columns = indices(a)
+    a = matrices.pad(a, whole_panels(m), whole_panels(n))
+    _, columns = indices(a)
 
     def step(number: Array, factors: Factors) -> Factors:
         (a, swaps, order), start = factors, number * PANEL
         width = jnp.minimum(PANEL, steps - start)
         panel, swaps, moves = _eliminate(take(a, start, 2, PANEL), swaps, start, width)
         a = put(pick(a, moves, 1), panel, start, 2)
-        below, beyond = rows >= start + PANEL, columns >= start + PANEL
-        top = take(a, start, 1, PANEL)
+        top, end = take(a, start, 1, PANEL), start + PANEL
         upper = substitute(take(panel, start, 1, PANEL), top, unit_diagonal=True)
-        update = matmul(where(below, panel, 0), where(beyond, upper, 0))
-        a = put(where(below & beyond, a - update, a), where(beyond, upper, top), start, 1)
-        return a, swaps, pick(order, moves, 1)
+        a = put(a, fence(where(columns >= end, upper, top)), start, 1)
+        return subtract_product(a, panel, upper, (end, end)), swaps, pick(order, moves, 1)
 
     start = a, swaps, _unmoved(*a.shape[:2])
     a, swaps, order = loops.fori_loop(0, -(-steps // PANEL), step, start)

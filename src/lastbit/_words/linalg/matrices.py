@@ -10,13 +10,6 @@ from lastbit._words.container import Words, move
 from lastbit._words.error_free import exponent
 from lastbit._words.order import where
 
-PANEL = 32  # columns that are eliminated between two matrix products
-_BLOCKED_FROM = 1 << 21  # products of elements; below it, panels do not repay their compile time
-
-
-def is_worth_blocking(rows: int, columns: int, steps: int) -> bool:
-    return min(rows, columns, steps) >= 2 * PANEL and rows * columns * steps >= _BLOCKED_FROM
-
 
 def indices(x: Words | Array) -> tuple[Array, Array]:
     """The row and the column numbers, shaped to broadcast against `x`."""
@@ -91,10 +84,6 @@ def pad(x: Words, rows: int, columns: int) -> Words:
     widths = [(0, 0), (0, rows - x.shape[1]), (0, columns - x.shape[2])]
     result: Words = move(lambda w: jnp.pad(w, widths), x)
     return result
-
-
-def whole_panels(size: int) -> int:
-    return -(-size // PANEL) * PANEL
 
 
 def magnitude(x: Array) -> Array:

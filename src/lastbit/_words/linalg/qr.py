@@ -11,6 +11,7 @@ from lastbit._words.error_free import power_of_two
 from lastbit._words.fusion import fence, kernel
 from lastbit._words.linalg import matrices
 from lastbit._words.linalg.matrices import conjugate, indices, join, pick, put, take
+from lastbit._words.linalg.update import minus_product
 from lastbit._words.order import where
 from lastbit._words.reduce import total
 
@@ -58,8 +59,8 @@ def _reflect(a: Words, k: Array) -> tuple[Words, Words]:
     # The reflector takes x to beta times a unit vector, so row k becomes xᴴa / beta.
     ratios = fence(join([-lead, products], 2) / beta)
     tau, new_top = ratios[:, :, :1], ratios[:, :, 1:]
-    v, change = fence((x / lead, new_top - top))
-    reflected = where(rows == k, new_top, a + v * change)
+    v, change = fence((x / lead, top - new_top))
+    reflected = where(rows == k, new_top, minus_product(a, v, change))
     stored = where(rows == k, scale(wide_beta, up), v)
     active = (rows >= k) & (columns >= k) & ~is_clear
     return where(active, where(columns == k, stored, reflected), a), where(is_clear, 0, tau)
@@ -97,7 +98,7 @@ def apply_reflectors(vectors: Words, taus: Words, c: Words, *, adjoint: bool = F
         v = fence(where(rows > k, take(vectors, k, 2), rows == k))
         tau = take(conjugate(taus) if adjoint else taus, k, 1)[:, None]
         weights = fence(tau * _column_products(v, where(rows >= k, c, 0)))
-        return where((rows >= k) & (tau.head != 0), c - v * weights, c)
+        return where((rows >= k) & (tau.head != 0), minus_product(c, v, weights), c)
 
     result: Words = loops.fori_loop(0, count, step, c) if count else c
     return result

@@ -6,8 +6,9 @@ from lastbit._words import loops
 from lastbit._words.container import Words
 from lastbit._words.fusion import fence, kernel
 from lastbit._words.linalg import matrices
-from lastbit._words.linalg.matrices import PANEL, indices, put, take, transpose
-from lastbit._words.matmul import matmul
+from lastbit._words.linalg.matrices import indices, put, take, transpose
+from lastbit._words.linalg.panels import PANEL, is_worth_blocking, subtract_product, whole_panels
+from lastbit._words.linalg.update import minus_product
 from lastbit._words.order import where
 
 
@@ -20,7 +21,7 @@ def substitute(a: Words, b: Words, unit_diagonal: bool) -> Words:
         if not unit_diagonal:
             solved = solved / take(column, k, 1)
         column, solved = fence((column, solved))
-        return where(rows > k, b - column * solved, where(rows == k, solved, b))
+        return where(rows > k, minus_product(b, column, solved), where(rows == k, solved, b))
 
     result: Words = loops.fori_loop(0, a.shape[1], step, b)
     return result
@@ -28,19 +29,16 @@ def substitute(a: Words, b: Words, unit_diagonal: bool) -> Words:
 
 def _solve_lower(a: Words, b: Words, unit_diagonal: bool) -> Words:
     _, n, width = b.shape
-    if not matrices.is_worth_blocking(n, width, n):
+    if not is_worth_blocking(n, width, n):
         return substitute(a, b, unit_diagonal)
-    size = matrices.whole_panels(n)
+    size = whole_panels(n)
     a, b = matrices.pad(a, size, size), matrices.pad(b, size, width)
-    rows, _ = indices(b)
 
     def step(number: Array, b: Words) -> Words:
         start = number * PANEL
         panel = take(a, start, 2, PANEL)
         solved = substitute(take(panel, start, 1, PANEL), take(b, start, 1, PANEL), unit_diagonal)
-        solved = where(start + rows[:, :PANEL] < n, solved, 0)  # the padding gave 0/0
-        below = rows >= start + PANEL
-        return put(where(below, b - matmul(where(below, panel, 0), solved), b), solved, start, 1)
+        return subtract_product(put(b, solved, start, 1), panel, solved, (start + PANEL, 0))
 
     result: Words = loops.fori_loop(0, size // PANEL, step, b)
     return result[:, :n]
