@@ -22,22 +22,28 @@ def _is_ordinary(x: Words) -> Array:
     return jnp.isfinite(x.head) & ~is_pole(x)
 
 
+def _sine(x: Words) -> Words:
+    """sin(πx)/π. Beside 0 it is x itself, where a product with π would have no room for its tail."""
+    x = fence(x)
+    return where(jnp.abs(x.head) < 1e-40, x, elementary.sinpi(x) * (1 / tables.PI))
+
+
 @kernel
 def _log_gamma(x: Words) -> tuple[Words, Words]:
     """log|Γ(x)|, and Stirling's remainder where |x| is large."""
     x = fence(x)
     size, negative = absolute(x), x.head < 0
     large, series, product = factorial(size, offset=1)
-    # Γ(size) = product/((1 + series) extra), and |Γ(-size)| = 1/(Γ(size) size sine).
-    sine = fence(absolute(elementary.sinpi(x)) * (1 / tables.PI))
+    # |Γ(-size)| = 1/(Γ(size) size sine), and up to 1/2 the parts are those of size Γ(size).
+    sine = fence(absolute(_sine(x)))
     below_half = size.head <= 0.5
     weight = where(negative, sine * where(below_half, 1, size), 1)
     near = ~negative & ~below_half & (size.head <= 2.5)  # the zeros at 1 and 2
     top = where(near, (product - 1) - series, product * weight)
     bottom = where(large, 1, (1 + series) * where(below_half & ~negative, size, 1))
     ratio = fence(top / bottom)
-    both = steps.stack(ratio, size)
-    logs = fence(steps.log_near_one(both, both, jnp.stack([near, jnp.zeros_like(near)])))
+    is_excess = jnp.stack([near, jnp.zeros_like(near)])
+    logs = fence(steps.log_or_log1p(steps.stack(ratio, size), is_excess))
     # x (log x - 1) overflows only where the result does.
     stirling = (size - 0.5) * (logs[1] - 1) + (series + (tables.LN_SQRT_2PI - Fraction(1, 2)))
     total = logs[0] + where(large, stirling, 0)
@@ -56,9 +62,7 @@ def gamma(x: Words, *, guarded: bool = True) -> Words:
     size = where(size.head > 400, 400, size)  # Γ is out of range, however near a pole
     term = poisson(size, steps.with_count(full_like(size, 1), 4 if guarded else x.count))
     power = term.power + 1
-    factor = where(negative, full_like(x, tables.PI), term.divisor) / where(
-        negative, term.divisor * elementary.sinpi(x), size
-    )
+    factor = where(negative, 1 / term.divisor, term.divisor) / where(negative, _sine(x), size)
     result = steps.times_exp(factor, where(negative, power, -power))
     plain = jnp.where((x.head == 0) | (x.head == np.inf), jnp.copysign(np.inf, x.head), np.nan)
     return where(_is_ordinary(x), result, plain)
@@ -84,7 +88,7 @@ def digamma(x: Words) -> Words:
     x = fence(x)
     negative = x.head < 0
     rest, z = digamma_less_log(where(negative, 1 - x, x))
-    cotangent = elementary.cospi(x) / (elementary.sinpi(x) * (1 / tables.PI))
+    cotangent = elementary.cospi(x) / _sine(x)
     result = fence(elementary.log(z) + rest) - where(negative, cotangent, 0)
     return or_plain(_is_ordinary(x), result, lax.digamma, x)
 
@@ -108,7 +112,7 @@ def betaln(a: Words, b: Words) -> Words:
     share = fence(p / n)
     ratios = steps.stack(where(large[0], share, 1), -share, n)
     is_excess = jnp.stack([jnp.full(a.shape, i == 1) for i in range(3)])
-    log_share, log_rest, log_n = _unstack(steps.log_near_one(ratios, ratios, is_excess))
+    log_share, log_rest, log_n = _unstack(steps.log_or_log1p(ratios, is_excess))
     first = (p - 0.5) * log_share - scale(log_n, 0.5) + (rests[0] + tables.LN_SQRT_2PI)
     first = where(large[0], first, logs[0] + p * (1 - log_n))
     stirling = first + ((q - 0.5) * log_rest + (rests[1] - rests[2]))

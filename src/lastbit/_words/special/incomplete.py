@@ -83,11 +83,11 @@ def _fraction(
 
 
 def _strip(a: Words, x: Words, edge: Array, slope: Any, rate: Any, needed: Array) -> Words:
-    """∫ t**(a - 1) g(t) dt/g(1) from x/edge to 1; g' = -rate g, or (1 - slope t) g' = ...
+    """∫ t**(a - 1) g(t) dt/g(1) from x/edge to 1, for g an exponential or a binomial.
 
     g's nth Taylor coefficient is the one before times slope - rate/n. When a is small,
-    nearly all the mass lies by zero, and the upper tail is this strip plus the tail
-    from `edge` on, where 1 less the lower tail would cancel.
+    1 less the lower tail would cancel, so the upper tail is taken as this strip plus
+    the tail from `edge` on.
     """
     terms = tables.target_bits(a.count) * 3 // 2  # for a slope of up to 0.6
 
@@ -121,7 +121,7 @@ def _incomplete_gamma(a: Words, x: Words, *, wanted: str, guarded: bool) -> Word
     x = where(by_strip, 1, x)
     upper = (x.head >= 1) & ~less(x, a)
     term = poisson(a, with_count(x, 4 if guarded else x.count))
-    active = term.power.head > _UNDERFLOW
+    active = ~(term.power.head < _UNDERFLOW)
     first = fence(where(upper, x - a, a - x) + 1)
 
     # Legendre's fraction for Q = term a/f, or its like for P = term (1 + x/f).
@@ -223,7 +223,7 @@ def _incomplete_beta(a: Words, b: Words, x: Words, *, guarded: bool) -> Words:
         steps.stack(a, b, total), n * ldexp(shares, -shifts), shifts, steps.stack(gap, -gap, 0)
     )
     power = fence(term.power[0] + term.power[1] - term.power[2])
-    active = power.head > _UNDERFLOW
+    active = ~(power.head < _UNDERFLOW)
 
     p, q = where(flip, b, a), where(flip, a, b)
     first = with_count(where(flip, -gap, gap) + 1, a.count)

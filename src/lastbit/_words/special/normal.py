@@ -13,7 +13,7 @@ from lastbit._words.container import Words
 from lastbit._words.fusion import fence, kernel
 from lastbit._words.order import absolute, less, where, with_sign_of
 from lastbit._words.special import tables
-from lastbit._words.special.steps import horner, log_near_one, times_exp
+from lastbit._words.special.steps import horner, log_or_log1p, times_exp
 from lastbit._words.special.tables import SQRT_2, SQRT_PI
 
 _MOST_NEWTON_STEPS = 12
@@ -90,7 +90,8 @@ def ndtr(x: Words) -> Words:
 def log_ndtr(x: Words) -> Words:
     ratio, bell = _normal_tail(x)
     upper = x.head > 0
-    return log_near_one(ratio, -(ratio * bell), upper) - where(upper, 0, scale(x, 0.5) * x)
+    logarithm = log_or_log1p(where(upper, -(ratio * bell), ratio), upper)
+    return logarithm - where(upper, 0, scale(x, 0.5) * x)
 
 
 @kernel

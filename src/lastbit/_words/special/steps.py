@@ -78,8 +78,9 @@ def times_exp(factor: Words, power: Words) -> Words:
     return factor * root * root
 
 
-def log_near_one(y: Words, excess: Words, near: Array) -> Words:
-    """log(y), or where `near` log(1 + excess), with a single logarithm."""
-    y = fence(where(near, 1 + excess, y))
-    lost = (excess - (y - 1)).head / y.head
-    return elementary.log(y) + jnp.where(near, lost, 0)
+def log_or_log1p(x: Words, is_excess: Array) -> Words:
+    """log(x), or where `is_excess` log(1 + x), with a single logarithm."""
+    x = fence(x)
+    y = fence(where(is_excess, 1 + x, x))
+    lost = (x - (y - 1)).head / y.head
+    return elementary.log(y) + jnp.where(is_excess, lost, 0)

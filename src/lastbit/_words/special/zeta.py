@@ -74,7 +74,8 @@ def _hurwitz(n: Words, q: Words, *, scaled: bool) -> tuple[Words, Array]:
 def zeta(s: Words, q: Words) -> Words:
     s, q = broadcast(s, q)
     n = s - 1
-    invalid = (n.head < 0) | ((n.head > 0) & (q.head <= 0) & ~is_integer(s))
+    # Where only the tail of s is at fault, plain JAX cannot tell.
+    invalid = ((n.head < 0) & (s.head == 1)) | ((n.head > 0) & (q.head <= 0) & ~is_integer(s))
     ordinary = (n.head > 0) & jnp.isfinite(n.head) & jnp.isfinite(q.head) & ~is_pole(q)
     result = or_plain(ordinary, _hurwitz(n, q, scaled=False)[0], lax.zeta, s, q)
     return where(invalid, np.nan, result)
