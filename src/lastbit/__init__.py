@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from lastbit._interpreter.errors import UnsupportedPrimitiveError as UnsupportedPrimitiveError
     from lastbit._transforms.doubledouble import doubledouble as doubledouble
     from lastbit._transforms.number import DoubleDouble as DoubleDouble
+    from lastbit._transforms.user_rules import register_rule as register_rule
 
     _DoubleDouble = DoubleDouble
 
@@ -20,11 +21,20 @@ _MODULES = {
     "UnsupportedPrimitiveError": "_interpreter.errors",
     "audit": "_audit.audit",
     "doubledouble": "_transforms.doubledouble",
+    "register_rule": "_transforms.user_rules",
     "sweep": "_audit.sweep",
 }
 _ALIASES = {"_DoubleDouble": "DoubleDouble"}  # the name that JAX once gave it
 
-__all__ = ["DoubleDouble", "Report", "UnsupportedPrimitiveError", "audit", "doubledouble", "sweep"]
+__all__ = [
+    "DoubleDouble",
+    "Report",
+    "UnsupportedPrimitiveError",
+    "audit",
+    "doubledouble",
+    "register_rule",
+    "sweep",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -15,6 +15,7 @@ from jax import lax
 from jax._src import config, core, source_info_util
 from jax._src.interpreters import ad, batching, mlir
 from jax._src.interpreters import partial_eval as pe
+from jax._src.state import discharge
 from jax._src.util import weakref_lru_cache as _weakref_lru_cache
 
 Jaxpr = Any  # a closed jaxpr: `ClosedJaxpr` before JAX 0.12, `Jaxpr` since
@@ -29,6 +30,9 @@ user_frames: Any = source_info_util.user_frames
 user_context: Any = source_info_util.user_context
 
 fma: Callable[..., jax.Array] | None = getattr(lax, "fma", None)  # JAX 0.12.1 and later
+
+# The `inline` option under which `jax.jit` leaves no call in an enclosing jaxpr.
+INLINE: Any = getattr(getattr(core, "Inline", None), "JAX_EARLY", True)
 
 _ClosedJaxpr: Any = jax.extend.core.ClosedJaxpr
 _Jaxpr: Any = core.Jaxpr
@@ -180,7 +184,7 @@ def jax_source_file(equation: Equation) -> str:
 def jax_function_name(equation: Equation) -> str | None:
     """The name of the function of JAX's own that `equation` calls, if it calls one.
 
-    Autodiff keeps the name on the parts that it splits a function into.
+    The parts that autodiff splits a function into keep its name, but not its arguments' names.
     """
     if equation.primitive.name == "call_hi_primitive":  # JAX 0.12
         kind = type(equation.params["_prim"])
@@ -188,4 +192,13 @@ def jax_function_name(equation: Equation) -> str | None:
     if equation.primitive.name not in ("jit", "custom_jvp_call") or not jax_source_file(equation):
         return None
     body = equation.params.get("jaxpr") or equation.params["call_jaxpr"]
-    return str(body.debug_info.func_name)
+    is_part = equation.primitive.name == "jit" and body.debug_info.arg_names is None
+    return None if is_part else str(body.debug_info.func_name)
+
+
+def without_refs(jaxpr: Jaxpr, x64: bool) -> Jaxpr:
+    """`jaxpr` with the mutable arrays that it makes turned into values."""
+    if not any(isinstance(e, core.InternalMutableArrayEffect) for e in jaxpr.effects):
+        return jaxpr
+    with jax.enable_x64(x64):
+        return discharge.discharge_state(jaxpr)

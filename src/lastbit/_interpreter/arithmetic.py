@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import jax
@@ -79,6 +79,14 @@ def leave(value: Value, aval: Any) -> Any:
 
 
 @dataclass(frozen=True)
+class Run:
+    """What all the sites of one interpreted program share."""
+
+    x64: bool  # the setting that the program was traced under
+    warned: set[str] = field(default_factory=set)
+
+
+@dataclass(frozen=True)
 class Call:
     """One site about to run."""
 
@@ -86,7 +94,7 @@ class Call:
     operands: Sequence[Value]
     arithmetic: Arithmetic
     interpret: Callable[..., list[Value]]  # (jaxpr, operands[, arithmetic]), beneath this site
-    x64: bool  # the setting that the program was traced under
+    run: Run
 
     @property
     def params(self) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from jax.extend import core
 from jax.interpreters import mlir
 
 from lastbit import _compat
-from lastbit._interpreter.arithmetic import Arithmetic, leave
+from lastbit._interpreter.arithmetic import Arithmetic, Run, leave
 from lastbit._interpreter.layout import Layout, flatten, group, spread
 from lastbit._interpreter.walk import CARRIER_NAME, interpret
 from lastbit._words.container import from_leaves, to_leaves
@@ -37,6 +37,10 @@ def call(
 ) -> list[Any]:
     """Run a closed jaxpr in `arithmetic`, on and to arrays laid out as `inputs` and `outputs`."""
     jaxpr, constants = _compat.hoist_constants(jaxpr)
+    if any(isinstance(aval, jax.ref.AbstractRef) for aval in jaxpr.in_avals):
+        raise TypeError(
+            "A jax.Ref from outside has no room for a tail. Pass its value in, and return the new one."
+        )
     results: list[Any] = carrier_p.bind(
         *constants,
         *arrays,
@@ -80,7 +84,7 @@ def _interpreted(
                 group(arrays, inputs), inputs, jaxpr.in_avals, strict=True
             )
         ]
-        results = interpret(jaxpr, operands, arithmetic, x64=x64)
+        results = interpret(_compat.without_refs(jaxpr, x64), operands, arithmetic, Run(x64))
         return flatten(
             to_leaves(convert(result, format)) if format else [leave(result, aval)]
             for result, format, aval in zip(results, outputs, jaxpr.out_avals, strict=True)

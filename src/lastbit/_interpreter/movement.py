@@ -12,7 +12,7 @@ MOVES = frozenset(
     """
     broadcast_in_dim broadcast_to concatenate dynamic_slice dynamic_update_slice pad reshape rev
     slice split squeeze stack tile transpose unstack sharding_constraint layout_constraint
-    all_gather all_to_all ppermute pbroadcast
+    all_gather all_gather_invariant all_to_all ppermute pbroadcast
     """.split()
 )
 # Sharding types and varying axes are gone by the time a program is lowered.

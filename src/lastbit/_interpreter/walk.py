@@ -8,25 +8,26 @@ from jax.extend.core import Literal
 
 from lastbit import _compat
 from lastbit._interpreter import movement
-from lastbit._interpreter.arithmetic import Arithmetic, Call, Value, has_float_dtype
+from lastbit._interpreter.arithmetic import Arithmetic, Call, Run, Value, has_float_dtype
 from lastbit._interpreter.control import CONTROL, inlined_body
 from lastbit._interpreter.errors import UnsupportedPrimitiveError
+from lastbit._interpreter.expansion import expand
 from lastbit._interpreter.nesting import run_nested
+from lastbit._interpreter.plain import run_plainly
 from lastbit._interpreter.sites import Site
 from lastbit._words import Words
 from lastbit._words.fusion import guard_fan_out
 
 CARRIER_NAME = "lastbit"
 
-_CALLBACKS = frozenset({"pure_callback", "io_callback", "debug_callback", "debug_print"})
+_CALLBACKS = frozenset({"pure_callback", "io_callback", "debug_callback", "debug_print", "check"})
 
 
 def interpret(
     jaxpr: _compat.Jaxpr,
     operands: Sequence[Value],
     arithmetic: Arithmetic,
-    *,
-    x64: bool,
+    run: Run,
     caller: Site | None = None,
 ) -> list[Value]:
     """Run a closed jaxpr in `arithmetic`."""
@@ -46,9 +47,9 @@ def interpret(
         def beneath(
             jaxpr: Any, operands: Any, arithmetic: Arithmetic = arithmetic, site: Site = site
         ) -> list[Value]:
-            return interpret(jaxpr, operands, arithmetic, x64=x64, caller=site)
+            return interpret(jaxpr, operands, arithmetic, run, site)
 
-        call = Call(site, [read(atom) for atom in equation.invars], arithmetic, beneath, x64)
+        call = Call(site, [read(atom) for atom in equation.invars], arithmetic, beneath, run)
         with _compat.user_context(equation.source_info.traceback):
             results = _run(call)
         for variable, result in zip(equation.outvars, results, strict=True):
@@ -63,6 +64,8 @@ def _run(call: Call) -> Sequence[Value]:
     site, name = call.site, call.site.name
     if name == CARRIER_NAME:
         return run_nested(call)
+    if _is_sampler(site):
+        return run_plainly(call, inlined_body(site.equation))
     if function := _compat.jax_function_name(site.equation):
         results = call.arithmetic.apply_function(function, call)
         if results is not None:
@@ -82,7 +85,17 @@ def _run(call: Call) -> Sequence[Value]:
     if name == "select_n":
         return movement.select(call)
     results = call.arithmetic.apply(call)
+    if results is None:
+        results = expand(call)
     return call.arithmetic.unsupported(call) if results is None else results
+
+
+def _is_sampler(site: Site) -> bool:
+    """Random draws are inputs: in another arithmetic a rejection sampler draws other numbers."""
+    if site.name != "jit" or not _compat.jax_source_file(site.equation).startswith("random/"):
+        return False
+    has_key = any(jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key) for aval in site.in_avals)
+    return has_key and site.params["name"] != "_shuffle"  # which only moves the user's data
 
 
 def _callback(call: Call) -> Sequence[Value]:

@@ -32,7 +32,9 @@ class Extended(Arithmetic):
     def apply(self, call: Call) -> Sequence[Value] | None:
         rule, site = find_rule(call), call.site
         dtypes = [aval.dtype for aval in site.in_avals + site.out_avals if has_float_dtype(aval)]
-        possible = site.name == "convert_element_type" or all(map(can_have_tail, dtypes))
+        possible = site.name in ("convert_element_type", "bitcast_convert_type") or all(
+            map(can_have_tail, dtypes)
+        )
         return rule(call) if rule and possible else None
 
     def apply_function(self, name: str, call: Call) -> Sequence[Value] | None:
@@ -47,7 +49,9 @@ class Extended(Arithmetic):
                 f"{site} has no double-word rule.\nMove it out of the transformed function, "
                 f'or pass unsupported="round" to run it in {dtype}.'
             )
-        warnings.warn(f"{site} has no double-word rule, and runs in {dtype}.", stacklevel=1)
+        if site.name not in call.run.warned:
+            call.run.warned.add(site.name)
+            warnings.warn(f"{site} has no double-word rule, and runs in {dtype}.", stacklevel=1)
         return call.run_as_traced()
 
     def around(self, inner: Arithmetic) -> "Extended":

@@ -15,12 +15,14 @@ from lastbit._interpreter.arithmetic import Arithmetic, Call, Value, has_float_d
 from lastbit._interpreter.errors import UnsupportedPrimitiveError
 from lastbit._interpreter.layout import group
 from lastbit._transforms.rules import find_rule
+from lastbit._transforms.rules.table import USER_RULES
 from lastbit._words import Format, Words
 from lastbit._words.container import from_leaves
 from lastbit._words.convert import convert
 from lastbit._words.subnormals import to_float64
 
 _DTYPE_PARAMS = ("dtype", "new_dtype", "out_dtype", "preferred_element_type")
+_AS_TRACED = ("bitcast_convert_type", "nextafter", "rng_uniform")
 _SCATTERS: dict[str, Any] = {
     "scatter-add": lax.scatter_add,
     "scatter-sub": lax.scatter_sub,
@@ -90,8 +92,9 @@ class Reference(Arithmetic):
 def _runs_natively(call: Call) -> bool:
     name = call.site.name
     holds_program = any(map(_compat.is_jaxpr, call.params.values())) and name not in _SCATTERS
-    built_in = _compat.is_built_in(call.site.equation.primitive)
-    return built_in and not holds_program and name not in ("bitcast_convert_type", "nextafter")
+    primitive = call.site.equation.primitive
+    built_in = _compat.is_built_in(primitive) and primitive not in USER_RULES
+    return built_in and not holds_program and name not in _AS_TRACED
 
 
 def _is_float64(aval: Any) -> bool:

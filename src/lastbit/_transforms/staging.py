@@ -67,7 +67,7 @@ def _jitted(get_fun: Callable[[], Callable[..., Any]]) -> Any:
 
     staged.__name__ = getattr(get_fun(), "__name__", "doubledouble")
     # Inlined, so that the guard of each call in a chain can see the calls before it.
-    return jax.jit(staged, static_argnums=(0, 1, 2), inline=True)
+    return jax.jit(staged, static_argnums=(0, 1, 2), inline=_compat.INLINE)
 
 
 def _twice(x: Any) -> tuple[Any, Any]:

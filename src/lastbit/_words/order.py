@@ -29,7 +29,8 @@ def _aligned(*numbers: Words) -> list[tuple[Array, ...]]:
 
 @kernel
 def _compare(x: Words, y: Words, *, relation: Callable[[Array, Array], Array]) -> Array:
-    *leading, last = _aligned(canonical(x), canonical(y))
+    parts = [(x.real, y.real), (x.imag, y.imag)] if x.is_complex else [(x, y)]
+    *leading, last = (words for a, b in parts for words in _aligned(canonical(a), canonical(b)))
     result = relation(*last)
     for a, b in reversed(leading):
         result = jnp.where(a == b, result, relation(a, b))
@@ -69,6 +70,8 @@ def select(which: Array, cases: Sequence[Words]) -> Words:
 
 def _extreme(pick: Callable[[Array, Array], Array], first: Array, x: Words, y: Words) -> Words:
     chosen = where(first, x, y)
+    if x.is_complex:
+        return chosen
     plain = pick(x.head, y.head)  # decides NaNs and the sign of zero
     return where(jnp.abs(plain) > 0, chosen, plain)
 

@@ -23,7 +23,8 @@ _RUN = 16  # terms combined in sequence, where errors add up; the runs form a tr
 _VECTORIZE_FROM = 1 << 14  # elements; below it, compiling vector code costs more than it saves
 
 
-def _rearrange(fun: Callable[..., Array], *trees: Any) -> Any:
+def rearrange(fun: Callable[..., Array], *trees: Any) -> Any:
+    """`move` on each number of a pytree, and `fun` itself on each array."""
     return tree_map(lambda *xs: move(fun, *xs) if isinstance(xs[0], Words) else fun(*xs), *trees)
 
 
@@ -34,7 +35,7 @@ def _shape(tree: Any) -> tuple[int, ...]:
 def _pad(tree: Any, identity: Any, axis: int, length: int) -> Any:
     extra = length - _shape(tree)[axis]
     widths = [(0, extra * (i == axis), 0) for i in range(len(_shape(tree)))]
-    return _rearrange(lambda x, fill: lax.pad(x, fill, widths), tree, identity) if extra else tree
+    return rearrange(lambda x, fill: lax.pad(x, fill, widths), tree, identity) if extra else tree
 
 
 def _fold_vectorized(combine: Combine, tree: Any, axis: int) -> Any:
@@ -45,14 +46,14 @@ def _fold_vectorized(combine: Combine, tree: Any, axis: int) -> Any:
     step = length // ways
 
     def part(start: int, stop: int) -> Any:
-        return _rearrange(lambda x: lax.slice_in_dim(x, start, stop, axis=axis), tree)
+        return rearrange(lambda x: lax.slice_in_dim(x, start, stop, axis=axis), tree)
 
     terms = [part(i * step, (i + 1) * step) for i in range(ways)]
     while len(terms) > 1:
         terms = [*terms[2:], combine(terms[0], terms[1])]
     result = fence(terms[0]) if length > ways else terms[0]
     if length % ways:
-        return _rearrange(lambda *xs: jnp.concatenate(xs, axis), result, part(ways * step, length))
+        return rearrange(lambda *xs: jnp.concatenate(xs, axis), result, part(ways * step, length))
     return result
 
 
@@ -66,8 +67,8 @@ def _fold_runs(combine: Combine, tree: Any, identity: Any, axis: int) -> Any:
     run = -(-shape[axis] // runs)
     split = (*shape[:axis], run, runs, *shape[axis + 1 :])
     padded = _pad(tree, identity, axis, runs * run)
-    terms = _rearrange(lambda x: jnp.moveaxis(x.reshape(split), axis, 0), padded)
-    start = _rearrange(lambda x: jnp.broadcast_to(x, _shape(terms)[1:]), identity)
+    terms = rearrange(lambda x: jnp.moveaxis(x.reshape(split), axis, 0), padded)
+    start = rearrange(lambda x: jnp.broadcast_to(x, _shape(terms)[1:]), identity)
     return loops.scan(lambda so_far, term: (combine(so_far, term), None), start, terms)[0]
 
 
@@ -76,19 +77,19 @@ def reduce(combine: Combine, tree: Any, identity: Any, axes: Sequence[int]) -> A
     shape, axes = _shape(tree), sorted(axes)
     kept = [size for i, size in enumerate(shape) if i not in axes]
     if not math.prod(shape):
-        return _rearrange(lambda x: jnp.broadcast_to(x, kept), identity)
+        return rearrange(lambda x: jnp.broadcast_to(x, kept), identity)
     while axes:
         axis = axes.pop()
         while axes and axes[-1] == axis - 1:  # neighbours merge for free
             axis, shape = axes.pop(), _shape(tree)
             merged = (*shape[:axis], -1, *shape[axis + 2 :])
-            tree = _rearrange(functools.partial(jnp.reshape, shape=merged), tree)
+            tree = rearrange(functools.partial(jnp.reshape, shape=merged), tree)
         while _shape(tree)[axis] > 1:
             if math.prod(_shape(tree)) >= _VECTORIZE_FROM:
                 tree = _fold_vectorized(combine, guard_fan_out(tree), axis)
             else:
                 tree = _fold_runs(combine, guard_fan_out(tree), identity, axis)
-    return _rearrange(lambda x: x.reshape(kept), tree)
+    return rearrange(lambda x: x.reshape(kept), tree)
 
 
 @kernel
@@ -107,35 +108,35 @@ def accumulate(combine: Combine, tree: Any, axis: int, reverse: bool = False) ->
     if not math.prod(_shape(tree)):
         return tree
     order = -1 if reverse else 1
-    tree = _rearrange(lambda x: jnp.moveaxis(x, axis, 0)[::order], tree)
+    tree = rearrange(lambda x: jnp.moveaxis(x, axis, 0)[::order], tree)
     tree = _accumulate_leading(combine, tree)
-    return _rearrange(lambda x: jnp.moveaxis(x[::order], 0, axis), tree)
+    return rearrange(lambda x: jnp.moveaxis(x[::order], 0, axis), tree)
 
 
 def _accumulate_leading(combine: Combine, tree: Any) -> Any:
     length, *rest = _shape(tree)
     if length <= _RUN:
-        first = _rearrange(lambda x: x[0], tree)
+        first = rearrange(lambda x: x[0], tree)
         _, later = loops.scan(
-            lambda so_far, x: (combine(so_far, x),) * 2, first, _rearrange(lambda x: x[1:], tree)
+            lambda so_far, x: (combine(so_far, x),) * 2, first, rearrange(lambda x: x[1:], tree)
         )
-        return _rearrange(lambda a, b: jnp.concatenate([a[None], b]), first, later)
+        return rearrange(lambda a, b: jnp.concatenate([a[None], b]), first, later)
     runs = -(-length // _RUN)
 
     def as_runs(x: Array) -> Array:  # what pads the last run reaches no result
         padded = jnp.pad(x, [(0, runs * _RUN - length)] + [(0, 0)] * len(rest))
         return jnp.swapaxes(padded.reshape(runs, _RUN, *rest), 0, 1)
 
-    within = _accumulate_leading(combine, _rearrange(as_runs, tree))
-    totals = _accumulate_leading(combine, _rearrange(lambda x: x[-1, :-1], within))
-    before = _rearrange(lambda x: jnp.broadcast_to(x, (_RUN, *x.shape)), totals)
-    later = combine(before, _rearrange(lambda x: x[:, 1:], within))
+    within = _accumulate_leading(combine, rearrange(as_runs, tree))
+    totals = _accumulate_leading(combine, rearrange(lambda x: x[-1, :-1], within))
+    before = rearrange(lambda x: jnp.broadcast_to(x, (_RUN, *x.shape)), totals)
+    later = combine(before, rearrange(lambda x: x[:, 1:], within))
 
     def in_order(first: Array, others: Array) -> Array:
         joined = jnp.concatenate([first[:, :1], others], axis=1)
         return jnp.swapaxes(joined, 0, 1).reshape(-1, *rest)[:length]
 
-    return _rearrange(in_order, within, later)
+    return rearrange(in_order, within, later)
 
 
 def scatter(combine: Combine, target: Words, places: Array, updates: Words) -> Words:

@@ -2,8 +2,13 @@
 
 from lastbit._transforms.rules import (
     arithmetic,
+    bits,
     casts,
+    collectives,
+    complex_numbers,
+    convolution,
     elementary,
+    folds,
     indexing,
     jax_constants,
     linalg,
@@ -14,7 +19,12 @@ from lastbit._transforms.rules.table import find_rule
 
 __all__ = [
     "arithmetic",
+    "bits",
     "casts",
+    "collectives",
+    "complex_numbers",
+    "convolution",
+    "folds",
     "elementary",
     "find_rule",
     "indexing",

@@ -15,23 +15,23 @@ elementwise(
         "add_any": arithmetic.add,
         "sub": arithmetic.subtract,
         "neg": lambda x: -x,
+        "mul": arithmetic.multiply,
+        "div": arithmetic.divide,
+        "square": lambda x: x * x,
+        "one_minus_square": lambda x: (1 - x) * (1 + x),
+        "abs": order.absolute,
+        "max": order.maximum,
+        "min": order.minimum,
     },
     domain="both",
 )
 elementwise(
     {
-        "mul": arithmetic.multiply,
-        "div": arithmetic.divide,
         "sqrt": arithmetic.sqrt,
-        "square": lambda x: x * x,
-        "one_minus_square": lambda x: (1 - x) * (1 + x),
         "fma": lambda x, y, z: x * y + z,
         "fmuladd": lambda x, y, z: x * y + z,
         "polynomial": lambda x, *terms: functools.reduce(lambda p, c: p * x + c, reversed(terms)),
-        "abs": order.absolute,
         "sign": lambda x: Words([lax.sign(x.head)], x.count),
-        "max": order.maximum,
-        "min": order.minimum,
         "clamp": lambda low, x, high: order.minimum(order.maximum(low, x), high),
         "floor": order.floor,
         "ceil": order.ceil,
@@ -48,15 +48,13 @@ elementwise(
             "le": jnp.less_equal,
             "gt": jnp.greater,
             "ge": jnp.greater_equal,
-            "eq_to": lax.eq_to_p.bind,
-            "lt_to": lax.lt_to_p.bind,
-            "le_to": lax.le_to_p.bind,
         }.items()
-    }
+    },
+    domain="both",
 )
 
 
-@computes("integer_pow")
+@computes("integer_pow", domain="both")
 def _integer_pow(x: Words, *, y: int) -> Words:
     return arithmetic.integer_power(x, y)
 

@@ -1,4 +1,4 @@
-"""Scatters that combine, and sorting."""
+"""Scatters that combine, sorting and `top_k`."""
 
 import functools
 import math
@@ -14,7 +14,8 @@ from lastbit._transforms.rules.table import computes, rule
 from lastbit._words import Words, arithmetic, order
 from lastbit._words.container import move
 from lastbit._words.convert import convert, working_format
-from lastbit._words.reduce import scatter, scatter_once
+from lastbit._words.error_free import to_bits
+from lastbit._words.reduce import rearrange, scatter, scatter_once
 
 
 def destinations(
@@ -59,9 +60,9 @@ def scatter_with(
 
 
 computes("scatter-add", domain="both")(functools.partial(scatter_with, arithmetic.add))
-computes("scatter-mul")(functools.partial(scatter_with, arithmetic.multiply))
-computes("scatter-max")(functools.partial(scatter_with, order.maximum))
-computes("scatter-min")(functools.partial(scatter_with, order.minimum))
+computes("scatter-mul", domain="both")(functools.partial(scatter_with, arithmetic.multiply))
+computes("scatter-max", domain="both")(functools.partial(scatter_with, order.maximum))
+computes("scatter-min", domain="both")(functools.partial(scatter_with, order.minimum))
 
 
 @computes("scatter-sub", domain="both")
@@ -78,11 +79,31 @@ def sort_keys(x: Value) -> list[Array]:
     return list(order.canonical(convert(x, working_format(x.format))).parts)
 
 
+def _sorting_order(keys: Sequence[Array], axis: int) -> Array:
+    places = lax.broadcasted_iota(np.int32, keys[0].shape, axis)
+    return lax.sort((*keys, places), axis, is_stable=True, num_keys=len(keys))[-1]
+
+
+def _take(values: Any, source: Array, axis: int) -> Any:
+    return rearrange(lambda x: jnp.take_along_axis(x, source, axis, mode="clip"), values)
+
+
 @rule("sort", domain="both")
 def _sort(call: Call) -> Sequence[Value]:
     axis = call.params["dimension"]
     keys = [key for x in call.operands[: call.params["num_keys"]] for key in sort_keys(x)]
-    places = lax.broadcasted_iota(np.int32, keys[0].shape, axis)
-    *_, source = lax.sort((*keys, places), axis, call.params["is_stable"], len(keys))
-    take = functools.partial(jnp.take_along_axis, indices=source, axis=axis, mode="clip")
-    return [move(take, x) if isinstance(x, Words) else take(x) for x in call.operands]
+    return list(_take(call.operands, _sorting_order(keys, axis), axis))
+
+
+@rule("top_k", "approx_top_k")
+def _top_k(call: Call) -> Sequence[Value]:
+    (x,), (_, places), params = call.operands, call.site.out_avals, call.params
+    axis = params.get("axis", params.get("reduction_dimension")) % len(x.shape)
+    head, *tail = sort_keys(x)
+    # The bits order NaNs and signed zeros as XLA does here.
+    bits = to_bits(head)
+    keys = [jnp.where(bits < 0, bits ^ jnp.iinfo(bits.dtype).max, bits), *tail]
+    if params.get("is_max_k", True):
+        keys = [~keys[0], *(-word for word in tail)]
+    source = lax.slice_in_dim(_sorting_order(keys, axis), 0, places.shape[axis], axis=axis)
+    return [_take(x, source, axis), source.astype(places.dtype)]

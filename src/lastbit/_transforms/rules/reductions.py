@@ -24,12 +24,16 @@ def _sum(x: Words, *, axes: Sequence[int], **_: Any) -> Words:
     return total(x, axes)
 
 
-@computes("reduce_prod")
+@computes("reduce_prod", domain="both")
 def _product(x: Words, *, axes: Sequence[int], **_: Any) -> Any:
     return reduce(arithmetic.multiply, x, constant(1, x.format), axes)
 
 
 def _extreme(largest: bool, x: Words, *, axes: Sequence[int], **_: Any) -> Words:
+    if x.is_complex:
+        combine, worst = (order.maximum, -math.inf) if largest else (order.minimum, math.inf)
+        result: Words = reduce(combine, x, constant(worst, x.format), axes)
+        return result
     return order.extreme_mask(x, axes, largest)[0]
 
 
@@ -38,7 +42,7 @@ def _place_of_extreme(largest: bool, x: Words, *, axes: Sequence[int], index_dty
 
 
 for _name, _largest in (("max", True), ("min", False)):
-    computes(f"reduce_{_name}")(functools.partial(_extreme, _largest))
+    computes(f"reduce_{_name}", domain="both")(functools.partial(_extreme, _largest))
     computes(f"arg{_name}")(functools.partial(_place_of_extreme, _largest))
 
 
@@ -47,9 +51,9 @@ def running(combine: Callable[[Words, Words], Words]) -> Callable[..., Any]:
 
 
 computes("cumsum", domain="both")(running(arithmetic.add))
-computes("cumprod")(running(arithmetic.multiply))
-computes("cummax")(running(order.maximum))
-computes("cummin")(running(order.minimum))
+computes("cumprod", domain="both")(running(arithmetic.multiply))
+computes("cummax", domain="both")(running(order.maximum))
+computes("cummin", domain="both")(running(order.minimum))
 
 
 def contract(a: Words, b: Words, dimension_numbers: Any) -> Words:

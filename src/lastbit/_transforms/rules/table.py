@@ -12,10 +12,13 @@ Domain = Literal["real", "complex", "both"]
 Rule = Callable[[Call], Sequence[Value] | None]  # None: no rule for these parameters
 
 RULES: dict[tuple[str, bool], Rule] = {}  # by primitive name, and whether any value is complex
+USER_RULES: dict[Any, Rule] = {}  # by primitive
 
 
 def find_rule(call: Call, function: str | None = None) -> Rule | None:
     """The rule of a primitive, or of the JAX `function` that the site calls, listed as "name()"."""
+    if call.site.equation.primitive in USER_RULES:
+        return USER_RULES[call.site.equation.primitive]
     name = f"{function}()" if function else call.site.name
     avals = filter(has_float_dtype, call.site.in_avals + call.site.out_avals)
     return RULES.get((name, any(is_complex(aval.dtype) for aval in avals)))

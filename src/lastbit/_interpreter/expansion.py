@@ -1,0 +1,46 @@
+"""Primitives that are defined in terms of others: JAX's high-level ones, and other libraries'.
+
+Every vmap has acted by the time a program is lowered, so a primitive whose meaning
+depends on batching (equinox's `select_if_vmap`) can safely be replaced by its `impl`.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import jaxprs_in_params
+
+from lastbit import _compat
+from lastbit._interpreter.arithmetic import Call, Value
+
+
+def _uses(jaxpr: Any, primitive: Any) -> bool:
+    return any(
+        equation.primitive is primitive
+        or any(_uses(inner, primitive) for inner in jaxprs_in_params(equation.params))
+        for equation in jaxpr.eqns
+    )
+
+
+def expand(call: Call) -> Sequence[Value] | None:
+    """Interpret the primitive's definition, if it has one in JAX."""
+    primitive = call.site.equation.primitive
+    avals = [_compat.untyped(aval) for aval in call.site.in_avals]
+    high_level = primitive.is_high(*avals, **call.params)
+    if _compat.is_built_in(primitive) and not high_level:
+        return None
+    definition = primitive.to_lojax if high_level else primitive.impl
+
+    def flat(*operands: Any) -> list[Any]:
+        results = definition(*operands, **call.params)
+        return list(results) if primitive.multiple_results else [results]
+
+    try:
+        with jax.enable_x64(call.run.x64):
+            jaxpr = _compat.without_dead_code(_compat.trace(flat, avals))
+    except Exception:  # an `impl` is free to need concrete values, and to say so in any way
+        return None
+    # A compiled primitive's `impl` binds the primitive again.
+    if not high_level and _uses(jaxpr.jaxpr, primitive):
+        return None
+    return call.interpret(jaxpr, call.operands)

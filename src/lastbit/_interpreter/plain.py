@@ -1,0 +1,39 @@
+"""JAX's own arithmetic, for the parts of a program that must run as they were traced."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from lastbit._interpreter.arithmetic import Arithmetic, Call, Value, has_float_dtype, leave
+from lastbit._words import Format, Words
+
+
+@dataclass(frozen=True)
+class Plain(Arithmetic):
+    def format(self, dtype: np.dtype) -> Format:
+        return Format(np.dtype(dtype), 1)
+
+    def enter(self, array: Any) -> Value:
+        return Words([array], 1) if has_float_dtype(array) else array
+
+    def apply(self, call: Call) -> Sequence[Value]:
+        return call.run_as_traced()
+
+    def apply_function(self, name: str, call: Call) -> None:
+        return None
+
+    def unsupported(self, call: Call) -> Sequence[Value]:
+        return call.run_as_traced()
+
+    def around(self, inner: Arithmetic) -> Arithmetic:
+        return inner
+
+
+def run_plainly(call: Call, jaxpr: Any) -> Sequence[Value]:
+    """Round the operands of a call, and run its whole body as traced."""
+    plain = Plain()
+    operands = [plain.enter(x) for x in map(leave, call.operands, call.site.in_avals)]
+    results = map(leave, call.interpret(jaxpr, operands, plain), call.site.out_avals)
+    return [call.arithmetic.enter(result) for result in results]
