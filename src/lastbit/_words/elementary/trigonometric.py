@@ -9,10 +9,10 @@ from fractions import Fraction
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from lastbit._words import loops, order
-from lastbit._words.container import Words
+from lastbit._words.container import Words, pack
 from lastbit._words.elementary import angles, finite, tables
 from lastbit._words.elementary.angles import RADIUS, Angle
 from lastbit._words.elementary.finite import add, add_smaller, multiply
@@ -72,14 +72,15 @@ def _of_radians(fun: Callable[[Angle], Words], x: Words, is_odd: bool) -> Words:
 
     if x.count > 2:
         return finish(angles.reduce_fully(x), x)
-    any_hard = jnp.any(angles.is_hard(x))
+    # The barrier keeps the operand packed: XLA would otherwise copy each word out for the branch.
+    any_hard, packed = jnp.any(angles.is_hard(x)), lax.optimization_barrier(pack(x))
     if x.head.size < _ONE_PASS_FROM:
-        return finish(loops.cond(any_hard, _reduce_with_care, angles.reduce_quickly, x), x)
+        return finish(loops.cond(any_hard, _reduce_with_care, angles.reduce_quickly, packed), x)
     result: Words = loops.cond(
         any_hard,
         lambda x: finish(fence(_reduce_with_care(x)), x),
         lambda x: finish(angles.reduce_quickly(x), x),
-        x,
+        packed,
     )
     return result
 
