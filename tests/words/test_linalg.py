@@ -41,6 +41,7 @@ def assert_like_plain(fun, *args, tolerance=1e-11):
         np.testing.assert_allclose(x, y, rtol=tolerance, atol=tolerance, strict=True)
 
 
+COVERED_ELSEWHERE = ("dot_general", "geqrf", "geqp3", "householder_product", "ormqr")
 FORMATS = [
     ("float64", 2),
     *(pytest.param(dtype, 2, marks=slow) for dtype in ("float32", "complex64", "complex128")),
@@ -49,11 +50,13 @@ FORMATS = [
 
 
 @pytest.mark.parametrize(("dtype", "words"), FORMATS)
-@pytest.mark.parametrize("name", tool.CHECKS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[slow] * (name in COVERED_ELSEWHERE)) for name in tool.CHECKS]
+)
 def test_backward_error(name, dtype, words):
     a = tool.hard_matrices(7, 7, dtype)
-    if name == "cholesky_update" and a.dtype.kind == "c":
-        with pytest.raises(TypeError):  # JAX has it for real matrices only
+    if name in ("cholesky_update", "symmetric_product") and a.dtype.kind == "c":
+        with pytest.raises(TypeError):  # JAX has them for real matrices only
             tool.errors(name, a, words)
         return
     assert tool.errors(name, a, words).max() <= 3 * 7 * (16 if words == 4 else 1)
@@ -92,7 +95,9 @@ def test_lapacks_conventions(fun, shape, dtype):
     assert_like_plain(fun, random(*shape, dtype=dtype), tolerance=2e-4)
 
 
-@pytest.mark.parametrize("flags", [0b00000, 0b10111, 0b11010, 0b01101])
+@pytest.mark.parametrize(
+    "flags", [0b10111, 0b01100, *(pytest.param(x, marks=slow) for x in (0, 0b11010, 0b01101))]
+)
 def test_triangular_options(flags):
     names = "left_side lower transpose_a conjugate_a unit_diagonal".split()
     options = {name: bool(flags >> i & 1) for i, name in enumerate(names)}

@@ -51,7 +51,7 @@ def _matmul(a: Words, b: Words, *, bits: int, entrywise: bool) -> Words:
     (_, m, k), n = a.shape, b.shape[2]
     if min(m, n) <= _THIN or k == 1 or math.prod(a.shape) * n <= _SMALL:
         return total(a[:, :, :, None] * b[:, None, :, :], [2])
-    if k <= _THIN:
+    if k <= 2 * _THIN:
         return _by_outer_products(a, b)
     wide = Format(FLOAT64, a.count)
     result, doubtful = _by_slices(convert(a, wide), convert(b, wide), bits, entrywise)
@@ -102,11 +102,11 @@ def _redo_tiles(result: Words, doubtful: Array, a: Words, b: Words) -> Words:
     padded = jnp.pad(doubtful, [(0, 0), (0, down * height - m), (0, across * width - n)])
     pending = padded.reshape(batch, down, height, across, width).any((2, 4)).ravel()
     group = min(pending.size, _TILES_AT_ONCE)
-    (queue,) = jnp.nonzero(pending, size=-(-pending.size // group) * group)
+    queue = jnp.argsort(~pending, stable=False)
 
     def step(number: Array, result: Words) -> Words:
         tiles = lax.dynamic_slice_in_dim(queue, number * group, group)[:, None]
-        which, i, j = jnp.unravel_index(tiles, (batch, down, across))
+        which, i, j = tiles // (down * across), tiles // across % down, tiles % across
         rows = jnp.minimum(i * height + np.arange(height), m - 1)
         columns = jnp.minimum(j * width + np.arange(width), n - 1)
         left = move(lambda x: x[which, rows], a)
@@ -170,22 +170,6 @@ def _gemm(a: Array, b: Array) -> Array:
     return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
 
 
-def _most_terms(left: Array, right: Array) -> Array:
-    """A bound on each entry's nonzero terms, which is sharp for triangles and bands."""
-    k = left.shape[2]
-
-    def extent(present: Array, axis: int) -> tuple[Array, Array, Array]:
-        places = lax.broadcasted_iota(np.int32, present.shape, axis)
-        return (
-            jnp.min(jnp.where(present, places, k), axis, keepdims=True),
-            jnp.max(jnp.where(present, places + 1, 0), axis, keepdims=True),
-            jnp.sum(present, axis, np.int32, keepdims=True),
-        )
-
-    starts, stops, counts = zip(extent(left, 2), extent(right, 1), strict=True)
-    return jnp.minimum(jnp.minimum(*stops) - jnp.maximum(*starts), jnp.minimum(*counts))
-
-
 def _slices_needed(
     heads: Sequence[Array], scaled: Sequence[Array], bits: int, most: int, width: int
 ) -> Array:
@@ -196,7 +180,8 @@ def _slices_needed(
         for x, y in zip(heads, scaled, strict=True)
     ]
     magnitude = _gemm(*sizes).astype(FLOAT64)
-    terms = _most_terms(heads[0] != 0, heads[1] != 0).astype(FLOAT64)
+    counter = np.float32 if heads[0].shape[2] <= 1 << 24 else np.float64
+    terms = _gemm(*((x != 0).astype(counter) for x in heads)).astype(FLOAT64)
     # With c slices, each nonzero term leaves at most (c + 3)/2·2**(-c·(width + 1)) to the
     # rounded products, and a rounded sum of t terms is within (t + c + 2)·u of their magnitudes.
     needed = jnp.ones(magnitude.shape, np.int32)

@@ -33,15 +33,16 @@ def subtract_product(
     """a - left @ right from `corner` on; if `lower`, tiles above the diagonal are left out."""
     batch, m, n = a.shape
     height, width = (min(size, max(_SMALLEST_TILE, -(-size // _TILES))) for size in (m, n))
-    down, across = -((corner[0] - m) // height), -((corner[1] - n) // width)
+    top, side = (jnp.asarray(x, jnp.int32) for x in corner)
+    down, across = -((top - m) // height), -((side - n) // width)
 
     def update(i: Array, j: Array, a: Words) -> Words:  # counted from the last row and column
         bottom, end = m - i * height, n - j * width
         start = 0 * i, jnp.maximum(bottom - height, 0), jnp.maximum(end - width, 0)
         tile = move(lambda w: lax.dynamic_slice(w, start, (batch, height, width)), a)
         rows, columns = (first + x for first, x in zip(start[1:], indices(tile), strict=True))
-        in_rows = (rows >= corner[0]) & (rows < bottom)
-        in_columns = (columns >= corner[1]) & (columns < end)
+        in_rows = (rows >= top) & (rows < bottom)
+        in_columns = (columns >= side) & (columns < end)
         product = matmul(
             where(in_rows, take(left, start[1], 1, height), 0),
             where(in_columns, take(right, start[2], 2, width), 0),
