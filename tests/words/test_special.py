@@ -24,7 +24,7 @@ mp, Case = accuracy.mp, accuracy.Case
 
 CASES = accuracy.PRIMITIVES | accuracy.RECIPES
 BOUND = {2: 256, 4: 4096}
-SLOW_TO_COMPILE = {"igamma", "igamma_grad_a", "zeta", "gamma", "betaln", "erfcinv", "ndtr"}
+QUICK = {"erf", "erfc", "erf_inv", "lgamma", "digamma", "zeta", "igammac", "bessel_i1e", "log_ndtr"}
 LANES = 128  # one shape, so that each function is compiled once
 inf, nan = np.inf, np.nan
 slow = pytest.mark.slow
@@ -33,7 +33,7 @@ new_jax = pytest.mark.skipif("ndtri" not in CASES, reason="JAX 0.10 inlines thes
 
 def cases(names):
     return [
-        pytest.param(name, words, marks=[slow] * (words == 4 or name in SLOW_TO_COMPILE))
+        pytest.param(name, words, marks=[slow] * (words == 4 or name not in QUICK))
         for name in names
         if name in CASES
         for words in (2, 4)
@@ -145,13 +145,13 @@ def test_special_values_are_those_of_plain_jax(name, words, x64):
     ("name", "point"),
     [
         ("erf_inv", [(1, 1e-30)]),
-        ("polygamma", [(1, 1e-30), 2]),
-        ("polygamma", [1025, 377]),
-        ("regularized_incomplete_beta", [2, 3, (1, 1e-30)]),
-        ("regularized_incomplete_beta", [1e20, 1e20, 0.5]),
+        pytest.param("polygamma", [(1, 1e-30), 2], marks=slow),
+        pytest.param("polygamma", [1025, 377], marks=slow),
+        pytest.param("regularized_incomplete_beta", [2, 3, (1, 1e-30)], marks=slow),
+        pytest.param("regularized_incomplete_beta", [1e20, 1e20, 0.5], marks=slow),
         ("igammac", [1e20, 1e20]),
-        pytest.param("zeta", [(1, -1e-30), 2], marks=slow),
-        pytest.param("zeta", [(2, 1e-30), -0.5], marks=slow),
+        ("zeta", [(1, -1e-30), 2]),
+        ("zeta", [(2, 1e-30), -0.5]),
     ],
 )
 def test_nan_outside_the_domain_or_the_range_of_convergence(name, point, x64):

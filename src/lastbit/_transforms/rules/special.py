@@ -41,12 +41,13 @@ def _guarded(kernel: Callable[..., Words], call: Call) -> Sequence[Value]:
     return stored(call, kernel(*widened(call, True), guarded=_needs_guard_words(call)))
 
 
-for _name, _kernel in {
+_GUARDED: dict[str, Callable[..., Words]] = {
     "igamma": special.igamma,
     "igammac": special.igammac,
     "igamma_grad_a": special.igamma_grad_a,
     "regularized_incomplete_beta": special.betainc,
-}.items():
+}
+for _name, _kernel in _GUARDED.items():
     rule(_name)(partial(_guarded, _kernel))
 
 Axes = dict[int, tuple[int, ...]]  # by operand: where each of its axes lies in a value

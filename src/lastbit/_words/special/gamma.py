@@ -23,7 +23,7 @@ def _is_ordinary(x: Words) -> Array:
 
 
 def _sine(x: Words) -> Words:
-    """sin(πx)/π. Beside 0 it is x itself, where a product with π would have no room for its tail."""
+    """sin(πx)/π. Beside 0 it is x itself: a product with π would have no room for its tail."""
     x = fence(x)
     return where(jnp.abs(x.head) < 1e-40, x, elementary.sinpi(x) * (1 / tables.PI))
 

@@ -99,6 +99,7 @@ def erfcx(count: int, slope: bool) -> np.ndarray:
     With `slope`: erfcx' about each centre, and x² erfcx'(x) in 1/x².
     """
     near = [_erfcx_taylor(_mp.mpf(i) / 2) for i in range(ERFCX_PIECES)]
+    others: list[tuple[Iterable[Any], float]]
     if slope:
         near = [(n * c for n, c in enumerate(series) if n) for series in near]
         others = [((2 * c for c in itertools.islice(_erfcx_asymptotic(), 1, None)), 1 / 256)]
