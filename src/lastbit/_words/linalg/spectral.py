@@ -26,7 +26,7 @@ _COUPLED = 2.0**-26  # two values share a cluster if their entry exceeds this mu
 _LARGEST_ANGLE = 2.0**-16  # of a first-order rotation; a larger one waits for the next round
 _NOISE = 2  # in units of 2**-bits times the matrix's norm: an entry that counts as zero
 _SETTLED = 6  # in the same units: the largest entry that may stay off the diagonal
-_MOST_ROUNDS = 16  # each gains 26 bits or more
+_MOST_ROUNDS = 24  # each gains some 50 bits, or 26 beside a cluster
 _MOST_NEWTON_STEPS = 6
 
 
@@ -95,8 +95,8 @@ def _diagonalize_clusters(off_diagonal: Array, gaps: Array, starts: Array) -> _C
 
 def _eigen_rotation(
     off_diagonal: Array, values: Array, gaps: Array, noise: Array
-) -> tuple[Array, Array]:
-    """The next rotation, as Q and G in Q(I + G)."""
+) -> tuple[Array, ...]:
+    """The next rotation Q(I + G), as Q and then the terms of G."""
     entries = (off_diagonal + _dagger(off_diagonal)) / 2
     linked = jnp.abs(entries) > jnp.maximum(_COUPLED * jnp.abs(gaps), noise)
     clusters = _diagonalize_clusters(entries, gaps, _cluster_starts(linked))
@@ -107,7 +107,7 @@ def _eigen_rotation(
 
 def _singular_rotations(
     off_diagonal: Array, values: Array, gaps: Array, noise: Array
-) -> tuple[Array, Array]:
+) -> tuple[Array, ...]:
     """`_eigen_rotation` for the left and the right basis, stacked.
 
     Turning both alike clears the Hermitian part, and turning them apart the skew part. That
@@ -144,7 +144,9 @@ def _singular_rotations(
     hermitian = (rest + _dagger(rest)) / 2
     alike = _angles(hermitian, clusters.start_gaps + _differences(offsets), ~clusters.together)
     apart = _angles(rest - hermitian, values[:, :, None] + values[:, None, :], ~both_small)
-    return jnp.concatenate([left, right]), jnp.concatenate([alike + apart, alike - apart])
+    # Summed in float64, the far larger `alike` would round differently on the two sides.
+    pairs = (left, right), (alike, alike), (apart, -apart)
+    return tuple(jnp.concatenate(pair) for pair in pairs)
 
 
 def _orthonormal_product(basis: Words, rotation: Words, bits: int) -> Words:
@@ -167,7 +169,7 @@ def _orthonormal_product(basis: Words, rotation: Words, bits: int) -> Words:
 
 
 def _refine(
-    a: Words, start: Array, next_rotation: Callable[..., tuple[Array, Array]], bits: int
+    a: Words, start: Array, next_rotation: Callable[..., tuple[Array, ...]], bits: int
 ) -> tuple[Words, Words, Array]:
     """The bases (one, or the left then the right), the diagonal, and which matrices settled."""
     batch, n, _ = a.shape
@@ -191,12 +193,12 @@ def _refine(
         if copies == 1:
             off_diagonal = (off_diagonal + _dagger(off_diagonal)) / 2
         level = unit * jnp.maximum(_peak(projected.head), 1)
-        q, angles = next_rotation(off_diagonal, values.head, gaps, _NOISE * level)
+        q, *angles = next_rotation(off_diagonal, values.head, gaps, _NOISE * level)
         # A matrix that has settled is left alone while the rest of its batch goes on.
         done = old_excess <= _SETTLED
         return (
             where(jnp.tile(done, (copies, 1, 1)), old_bases, bases),
-            Words([q], a.count) + _dot(q, angles),
+            sum((_dot(q, term) for term in angles), Words([q], a.count)),
             where(done[:, 0], old_values, values),
             jnp.where(done, old_excess, _peak(off_diagonal) / level),
             rounds + 1,
