@@ -24,7 +24,7 @@ mp, Case = accuracy.mp, accuracy.Case
 
 CASES = accuracy.PRIMITIVES | accuracy.RECIPES
 BOUND = {2: 256, 4: 4096}
-QUICK = {"erf", "erfc", "erf_inv", "lgamma", "digamma", "zeta", "igammac", "bessel_i1e", "log_ndtr"}
+QUICK = {"erf", "erf_inv", "lgamma", "zeta", "igammac", "bessel_i1e"}
 LANES = 128  # one shape, so that each function is compiled once
 inf, nan = np.inf, np.nan
 slow = pytest.mark.slow
