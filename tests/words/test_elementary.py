@@ -30,14 +30,19 @@ def worst(result, oracle, *arguments, words=2):
     return max(tool.errors(result, tool.expected(oracle, arguments), words))
 
 
-def widths(quick_in_four_words):
-    return [
-        pytest.param(name, words, marks=[] if words == 2 or name in quick_in_four_words else slow)
+QUICK = {
+    2: "exp expm1 exp2 log log1p log2p1 pow cbrt sin sinpi acos atan2 sinh tanh asinh rem sinc",
+    4: "exp log",
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        pytest.param(name, words, marks=[] if name in QUICK[words].split() else slow)
         for name, words in itertools.product(CASES, (2, 4))
-    ]
-
-
-@pytest.mark.parametrize(("name", "words"), widths({"exp", "log", "sin"}))
+    ],
+)
 def test_bound_and_special_values(name, words, x64):
     case, size = CASES[name], len(SPECIAL) ** 2
     run, arguments = extended(case.function), tool.operands(case, words, size)
@@ -67,7 +72,7 @@ def test_narrower_dtypes(dtype, words):
         assert worst(result, oracle, x, words=words) <= BOUND[words]
 
 
-@pytest.mark.parametrize("size", [6, 1 << 14])
+@pytest.mark.parametrize("size", [6, pytest.param(1 << 14, marks=slow)])
 def test_hard_angles_leave_their_neighbours_alone(size, x64):
     # The float64 nearest to a multiple of pi/2 (Muller, "Elementary functions"), and near misses.
     hard = [mp.ldexp(6381956970095103, 797), mp.pi, 10**15 * mp.pi / 2, mp.mpf(1e22), 355, 2**40]
@@ -149,7 +154,7 @@ def test_cumlogsumexp(words, x64):
     np.testing.assert_allclose(extended(run, words=words)(x).hi, run(x), rtol=1e-15)
 
 
-QUICK_SLOPES = {"exp2", "log10", "sinc", "sinpi", "asinpi", "log2p1", "asin"}
+QUICK_SLOPES = {"exp2", "log10", "sinc", "sinpi"}
 
 
 @pytest.mark.parametrize(

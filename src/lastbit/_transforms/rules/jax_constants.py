@@ -4,6 +4,7 @@
 product with a literal. Its traceback tells JAX's literal from the user's, which stays as it is.
 """
 
+import inspect
 import itertools
 import math
 from collections.abc import Sequence
@@ -33,6 +34,8 @@ _BY_FUNCTION: dict[str, Sequence[Fraction]] = {
     **dict.fromkeys(["exp2m1", "log2p1", "logaddexp2", "_logaddexp2_jvp"], (LN2, 1 / LN2)),
 }
 _product, _polynomial = RULES["mul", False], RULES["polynomial", False]
+# Traced under a rule, the jitted one would enter JAX's cache with the tracebacks of the site.
+_plain_sinc = inspect.unwrap(jnp.sinc)
 
 
 def _callers(call: Call) -> list[str]:
@@ -68,8 +71,7 @@ def _mul(call: Call) -> Sequence[Value] | None:
 
 
 def _sinc_body(aval: Any) -> Any:
-    (equation,) = jax.make_jaxpr(jnp.sinc)(jax.ShapeDtypeStruct(aval.shape, aval.dtype)).eqns
-    return equation.params["jaxpr"]
+    return jax.make_jaxpr(_plain_sinc)(jax.ShapeDtypeStruct(aval.shape, aval.dtype))
 
 
 @rule("polynomial")
@@ -106,7 +108,7 @@ def _sinc(call: Call) -> Sequence[Value] | None:
         return None  # a piece that autodiff split off
     (x,) = widened(call, in_float64=True)
     size = jnp.abs(x.head)
-    at_infinity = jnp.sinc(jnp.float64(np.inf))  # the releases differ
+    at_infinity = _plain_sinc(jnp.float64(np.inf))  # the releases differ
     result = order.where(size < 2.0**-120, 1, elementary.sinpi(x) * (1 / PI) / x)
     result = order.where(result.head == 0, 0, result)
     return stored(call, order.where(size == np.inf, at_infinity, result))
