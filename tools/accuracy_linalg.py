@@ -107,7 +107,7 @@ def regular(a: np.ndarray) -> np.ndarray:
 
 
 def check_dot_general(run: Run, a: np.ndarray) -> Residuals:
-    a = np.tile(regular(a), (1, 1, 3))  # enough work for the sliced product
+    a = np.tile(regular(a), (1, 1, 3))  # at SIZE, enough work for the sliced product
     for x, y, product in run(jnp.matmul, a, dagger(a[::-1])):
         yield [relative(x @ y - product, x, y)]
 
