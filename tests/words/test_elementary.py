@@ -55,9 +55,10 @@ def test_bound_and_special_values(name, words, x64):
     plain, head = np.asarray(jax.jit(case.function)(*specials)), np.asarray(result.hi)
     if name == "sinc":  # JAX 0.10 misses its zeros
         plain = np.where(np.abs(plain) < 1e-16, 0, plain)
-    singular = ~np.isfinite(plain) | (plain == 0)
+    cancels = name == "logaddexp2"  # at (-1, -1), where its bound is absolute
+    singular = ~np.isfinite(plain) | ((plain == 0) & (not cancels))
     same_floats(head[singular], plain[singular])
-    np.testing.assert_allclose(head[~singular], plain[~singular], rtol=1e-13)
+    np.testing.assert_allclose(head[~singular], plain[~singular], rtol=1e-13, atol=1e-16 * cancels)
     assert not np.asarray(result.lo)[singular].any()
 
 

@@ -47,9 +47,10 @@ def _callers(call: Call) -> list[str]:
 
 
 def _restored(atom: Any, call: Call) -> Fraction | None:
-    if not isinstance(atom, Literal) or atom.aval.shape:
+    aval = atom.aval
+    if not isinstance(atom, Literal) or aval.shape:
         return None
-    dtype = atom.aval.dtype
+    dtype = aval.dtype
     value = np.asarray(atom.val).astype(dtype)
     callers = _callers(call)
     known = [exact for name in callers for exact in _BY_FUNCTION.get(name, ())]

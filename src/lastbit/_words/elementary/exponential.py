@@ -26,7 +26,7 @@ _RADIUS = 0.35 / EXP_STEPS
 
 class Reduced(NamedTuple):
     doublings: Array
-    index: Array
+    place: Array  # in the table
     growth: Words  # expm1(r)
 
 
@@ -60,12 +60,12 @@ def _reduce_binary(x: Words) -> Reduced:
 
 
 def assemble(x: Reduced) -> Words:
-    start = tables.look_up(tables.powers_of_two(0), x.index, x.growth.count)
+    start = tables.look_up(tables.powers_of_two(0), x.place, x.growth.count)
     return finite.times_power_of_two(add_smaller(start, multiply(start, x.growth)), x.doublings)
 
 
 def _significand_less_one(x: Reduced) -> Words:
-    start = tables.look_up(tables.powers_of_two(1), x.index, x.growth.count)
+    start = tables.look_up(tables.powers_of_two(1), x.place, x.growth.count)
     return add_smaller(start, add_smaller(x.growth, multiply(start, x.growth)))
 
 
