@@ -82,7 +82,7 @@ def _fraction(
     return value, slope
 
 
-def _strip(a: Words, x: Words, edge: Array, slope: Any, rate: Any, needed: Array) -> Words:
+def _strip(a: Words, x: Words, edge: Array, slope: Words, rate: Words, needed: Array) -> Words:
     """∫ t**(a - 1) g(t) dt/g(1) from x/edge to 1, for g an exponential or a binomial.
 
     g's nth Taylor coefficient is the one before times slope - rate/n. When a is small,
@@ -140,7 +140,9 @@ def _incomplete_gamma(a: Words, x: Words, *, wanted: str, guarded: bool) -> Word
     ratio = fence(base / value)
     factor = ratio + ~upper
     if wanted == "upper":
-        strip = _strip(a, original, jnp.ones(()), 0, full_like(a, 1), by_strip)
+        # Fenced, or XLA's simplifier goes round in circles on the constants.
+        one, zero = fence((full_like(a, 1), full_like(a, 0)))
+        strip = _strip(a, original, one.head, zero, one, by_strip)
         factor = factor + where(by_strip, a * strip, 0)
     if slope is not None:
         # log x - ψ(1 + a), with the logarithms cancelled by hand where a is large.
