@@ -4,7 +4,7 @@ VENV ?= .venv
 JAX ?= jax
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow lint bench
+.PHONY: demo test test-slow sweep table lint bench
 
 demo: $(VENV)/installed
 	$(BIN)/lastbit run examples/train.py
@@ -14,6 +14,12 @@ test: $(VENV)/group-test
 
 test-slow: $(VENV)/group-test
 	$(BIN)/python -m pytest -n 2 -m slow
+
+sweep: $(VENV)/group-sweep
+	$(BIN)/python -m tools.sweep
+
+table: $(VENV)/installed
+	$(BIN)/python -m tools.primitive_table
 
 lint: $(VENV)/group-lint
 	$(BIN)/ruff check .

@@ -72,7 +72,10 @@ def run(harness: Any) -> tuple[str, str]:
     except lb.UnsupportedPrimitiveError as error:
         return "refused", str(error).splitlines()[0]
     except Exception as error:
-        return "wrong", f"{harness.fullname}: {type(error).__name__} {' '.join(str(error).split())[:300]}"
+        return (
+            "wrong",
+            f"{harness.fullname}: {type(error).__name__} {' '.join(str(error).split())[:300]}",
+        )
     return "passed", ""
 
 

@@ -202,3 +202,11 @@ def without_refs(jaxpr: Jaxpr, x64: bool) -> Jaxpr:
         return jaxpr
     with jax.enable_x64(x64):
         return discharge.discharge_state(jaxpr)
+
+
+def without_varying_types(primitive: Any, params: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The collective that computes the same where types do not say what varies across devices."""
+    twins = {"psum_invariant": lax.psum_p, "all_gather_invariant": lax.all_gather_p}
+    if primitive.name not in twins:
+        return primitive, params
+    return twins[primitive.name], params | {"axis_index_groups": None}

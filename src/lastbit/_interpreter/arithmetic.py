@@ -26,6 +26,13 @@ def has_float_dtype(aval: Any) -> bool:
     return hasattr(aval, "dtype") and is_inexact(aval.dtype)
 
 
+def _as_stored(x: Array) -> Array:
+    """`rounded`, but a NaN keeps its sign, which `signbit` and `top_k` read."""
+    if x.dtype.itemsize == 1:
+        return rounded(x)
+    return jnp.where(x != x, jnp.where(jnp.signbit(x), -np.nan, np.nan).astype(x.dtype), x)
+
+
 class Arithmetic(abc.ABC):
     """What a float is, and what the primitives that compute do to it. Must be hashable."""
 
@@ -56,9 +63,9 @@ class Arithmetic(abc.ABC):
         if not has_float_dtype(array):
             return array
         if is_complex(array.dtype):
-            kept = lax.complex(rounded(array.real), rounded(array.imag))
+            kept = lax.complex(_as_stored(array.real), _as_stored(array.imag))
         else:
-            kept = rounded(array)
+            kept = _as_stored(array)
         return convert(Words([kept], 1), self.format(array.dtype))
 
     def constant(self, value: Any, aval: Any) -> Value:
@@ -110,11 +117,12 @@ class Call:
 
     def bind(self, *arrays: Any, **changes: Any) -> list[Any]:
         """Run the primitive itself on plain arrays, with `changes` to its parameters."""
-        primitive = self.site.equation.primitive
         untyped = {name: None for name in _SHARDING_PARAMS if self._is_sharding_type(name)}
-        params = primitive.get_bind_params(self.params | untyped | changes)
+        primitive, params = _compat.without_varying_types(
+            self.site.equation.primitive, self.params | untyped | changes
+        )
         with _compat.random_settings(self.site.equation):
-            results = primitive.bind(*arrays, **params)
+            results = primitive.bind(*arrays, **primitive.get_bind_params(params))
         return list(results) if primitive.multiple_results else [results]
 
     def _is_sharding_type(self, name: str) -> bool:

@@ -39,7 +39,8 @@ def call(
     jaxpr, constants = _compat.hoist_constants(jaxpr)
     if any(isinstance(aval, jax.ref.AbstractRef) for aval in jaxpr.in_avals):
         raise TypeError(
-            "A jax.Ref from outside has no room for a tail. Pass its value in, and return the new one."
+            "A jax.Ref from outside has no room for a tail. Pass its value in, "
+            "and return the new one."
         )
     results: list[Any] = carrier_p.bind(
         *constants,

@@ -20,7 +20,7 @@ from lastbit._words.fusion import guard_fan_out
 
 CARRIER_NAME = "lastbit"
 
-_CALLBACKS = frozenset({"pure_callback", "io_callback", "debug_callback", "debug_print", "check"})
+CALLBACKS = frozenset({"pure_callback", "io_callback", "debug_callback", "debug_print", "check"})
 
 
 def interpret(
@@ -74,7 +74,7 @@ def _run(call: Call) -> Sequence[Value]:
         return CONTROL[name](call)
     if name in movement.IDENTITIES:
         return call.operands
-    if name in _CALLBACKS:
+    if name in CALLBACKS:
         return _callback(call)
     if not any(map(has_float_dtype, site.in_avals + site.out_avals)):
         return call.bind(*call.operands)

@@ -38,7 +38,7 @@ def _roots(powers: Array, n: int, count: int) -> Words:
     """exp(-2πi·powers/n), for powers in [0, n)."""
 
     def look_up(step: int, length: int, index: Array) -> Words:
-        return Words(jnp.asarray(_host_roots(n, step, length, count))[:, index], count)
+        return Words([jnp.asarray(w)[index] for w in _host_roots(n, step, length, count)], count)
 
     if n <= _TABLE:
         return look_up(1, n, powers)

@@ -13,7 +13,7 @@ from lastbit._words.convert import convert
 from lastbit._words.error_free import exponent
 
 # Bits are those of the value rounded to its dtype, and random draws are inputs.
-rule("bitcast_convert_type", "random_gamma", "rng_uniform")(Call.run_as_traced)
+rule("bitcast_convert_type", "random_gamma", "rng_uniform", domain="both")(Call.run_as_traced)
 
 
 @rule("nextafter")

@@ -14,17 +14,25 @@ from lastbit._words.reduce import total
 
 
 def _all_reduce(
-    combine: Callable[[Words], Words], *operands: Words, axes: Any, axis_index_groups: Any = None
+    combine: Callable[[Words, Any], Words],
+    *operands: Words,
+    axes: Any,
+    axis_index_groups: Any = None,
 ) -> list[Words]:
-    gather = functools.partial(lax.all_gather, axis_name=axes, axis_index_groups=axis_index_groups)
-    return [combine(move(gather, x)) if axes else x for x in operands]
+    own = [axis for axis in axes if isinstance(axis, int)]  # what a named vmap leaves
+    names = tuple(axis for axis in axes if not isinstance(axis, int))
+    gather = functools.partial(lax.all_gather, axis_name=names, axis_index_groups=axis_index_groups)
+    local = [combine(x, own) if own else x for x in operands]
+    return [combine(move(gather, x), [0]) if names else x for x in local]
 
 
-computes("psum", "psum_invariant", domain="both")(
-    functools.partial(_all_reduce, lambda x: total(x, [0]))
+computes("psum", "psum_invariant", domain="both")(functools.partial(_all_reduce, total))
+computes("pmax")(
+    functools.partial(_all_reduce, lambda x, axes: order.extreme_mask(x, axes, True)[0])
 )
-computes("pmax")(functools.partial(_all_reduce, lambda x: order.extreme_mask(x, [0], True)[0]))
-computes("pmin")(functools.partial(_all_reduce, lambda x: order.extreme_mask(x, [0], False)[0]))
+computes("pmin")(
+    functools.partial(_all_reduce, lambda x, axes: order.extreme_mask(x, axes, False)[0])
+)
 
 
 @computes("reduce_scatter", domain="both")

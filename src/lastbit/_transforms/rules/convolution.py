@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from lastbit._interpreter.arithmetic import Call, Value
-from lastbit._transforms.rules.table import rule, stored, widened
+from lastbit._transforms.rules.table import as_floats, rule, stored
 from lastbit._words import Words, arithmetic
 from lastbit._words.container import move
 from lastbit._words.matmul import matmul
@@ -23,9 +23,9 @@ def _take(x: Array, places: Array, valid: Array) -> Array:
 @rule("conv_general_dilated", domain="both")
 def _convolve(call: Call) -> Sequence[Value] | None:
     params, out_shape = call.params, call.site.out_avals[0].shape
-    image, kernel = widened(call)
-    if not isinstance(image, Words) or call.out_formats[0] is None:
+    if call.out_formats[0] is None:
         return None
+    image, kernel = as_floats(call)
     if not math.prod(image.shape) * math.prod(kernel.shape) * math.prod(out_shape):
         return stored(call, Words([jnp.zeros(out_shape, image.dtype)], image.count))
     image_axes, kernel_axes, out_axes = params["dimension_numbers"]

@@ -98,7 +98,7 @@ def _sort(call: Call) -> Sequence[Value]:
 @rule("top_k", "approx_top_k")
 def _top_k(call: Call) -> Sequence[Value]:
     (x,), (_, places), params = call.operands, call.site.out_avals, call.params
-    axis = params.get("axis", params.get("reduction_dimension")) % len(x.shape)
+    axis = params["axis" if "axis" in params else "reduction_dimension"] % len(x.shape)
     head, *tail = sort_keys(x)
     # The bits order NaNs and signed zeros as XLA does here.
     bits = to_bits(head)

@@ -8,12 +8,10 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from lastbit._formats import is_complex
 from lastbit._interpreter.arithmetic import Call, Value
-from lastbit._transforms.rules.table import computes, rule, stored, widened
+from lastbit._transforms.rules.table import as_floats, computes, rule, stored
 from lastbit._words import Words, arithmetic, order
 from lastbit._words.container import move
-from lastbit._words.convert import convert, from_integer, working_format
 from lastbit._words.exact import constant
 from lastbit._words.matmul import matmul
 from lastbit._words.reduce import accumulate, reduce, total
@@ -76,13 +74,7 @@ def contract(a: Words, b: Words, dimension_numbers: Any) -> Words:
 
 @rule("dot_general", domain="both")
 def _dot_general(call: Call) -> Sequence[Value] | None:
-    (format,) = call.out_formats
-    if format is None:
+    if call.out_formats[0] is None:
         return None
-    operands = widened(call)
-    floats = [x.format for x in operands if isinstance(x, Words)] + [working_format(format)]
-    common = max(floats, key=lambda f: (is_complex(f.dtype), f.dtype.itemsize))
-    a, b = (
-        convert(x, common) if isinstance(x, Words) else from_integer(x, common) for x in operands
-    )
+    a, b = as_floats(call)
     return stored(call, contract(a, b, call.params["dimension_numbers"]))

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from lastbit._formats import FLOAT64, complex_dtype, is_complex
 from lastbit._interpreter.arithmetic import Call, Value, has_float_dtype
 from lastbit._words import Format, Words
-from lastbit._words.convert import convert, working_format
+from lastbit._words.convert import convert, from_integer, working_format
 
 Domain = Literal["real", "complex", "both"]
 Rule = Callable[[Call], Sequence[Value] | None]  # None: no rule for these parameters
@@ -46,6 +46,17 @@ def widened(call: Call, in_float64: bool = False) -> list[Value]:
         if isinstance(x, Words)
         else x
         for x in call.operands
+    ]
+
+
+def as_floats(call: Call) -> list[Words]:
+    """`widened`, for a product that may take integers and give floats."""
+    operands = widened(call)
+    formats = [x.format for x in operands if isinstance(x, Words)]
+    formats.append(working_format(call.out_formats[0]))
+    widest = max(formats, key=lambda f: (is_complex(f.dtype), f.dtype.itemsize))
+    return [
+        convert(x, widest) if isinstance(x, Words) else from_integer(x, widest) for x in operands
     ]
 
 

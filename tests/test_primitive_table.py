@@ -1,0 +1,12 @@
+import re
+import runpy
+from pathlib import Path
+
+TOOL = runpy.run_path(str(Path(__file__).parents[1] / "tools" / "primitive_table.py"))
+
+
+def test_the_table_gives_each_primitive_its_status():
+    listed = dict(re.findall(r"^\| `([\w-]+)` \| ([^|]+) \|", TOOL["PAGE"].read_text(), re.M))
+    assert listed == {name: TOOL["status"](name) for name in listed}
+    with_rules = {name for name, _ in TOOL["RULES"] if not name.endswith("()")}
+    assert with_rules <= set(listed)
