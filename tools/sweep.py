@@ -68,6 +68,8 @@ def run(harness: Any) -> tuple[str, str]:
         return "skipped", ""  # plain JAX cannot run it either
     try:
         actual = jax.jit(lb.doubledouble(harness.dyn_fun))(*arguments)
+        if harness.group_name == "cholesky":  # the primitive leaves the other triangle undefined
+            actual, expected = jnp.tril(actual), jnp.tril(expected)
         jax.tree.map(lambda a, b: compare(a, b, TOLERANCE[harness.group_name]), actual, expected)
     except lb.UnsupportedPrimitiveError as error:
         return "refused", str(error).splitlines()[0]

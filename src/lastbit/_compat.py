@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -12,7 +13,7 @@ import jax.api_util
 import jax.extend.core
 import jax.extend.linear_util
 from jax import lax
-from jax._src import config, core, source_info_util
+from jax._src import checkify, config, core, source_info_util
 from jax._src.interpreters import ad, batching, mlir
 from jax._src.interpreters import partial_eval as pe
 from jax._src.state import discharge
@@ -210,3 +211,21 @@ def without_varying_types(primitive: Any, params: dict[str, Any]) -> tuple[Any, 
     if primitive.name not in twins:
         return primitive, params
     return twins[primitive.name], params | {"axis_index_groups": None}
+
+
+def sparse_definition(primitive: Any) -> Callable[..., Any] | None:
+    """The JAX function that a primitive of `jax.experimental.sparse` is lowered through."""
+    rule = getattr(mlir._lowerings.get(primitive), "rule", None)
+    fun = inspect.getclosurevars(rule).nonlocals.get("fun") if inspect.isfunction(rule) else None
+    return fun if getattr(fun, "__module__", "").startswith("jax.experimental.sparse") else None
+
+
+def register_checkify_rule(primitive: Any, rule: Callable[..., Any]) -> None:
+    """`rule(checkify_jaxpr, error, enabled, *operands, **params)`; JAX 0.12 adds a context."""
+    leading = int(hasattr(checkify, "CheckifyContext"))
+
+    def adapted(*args: Any, **params: Any) -> Any:
+        transform = functools.partial(checkify.jaxpr_to_checkify_jaxpr, *args[:leading])
+        return rule(transform, *args[leading:], **params)
+
+    checkify.error_checks[primitive] = adapted

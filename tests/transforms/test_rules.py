@@ -1,10 +1,12 @@
 import functools
+from fractions import Fraction
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.experimental import checkify, sparse
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from jax.sharding import Mesh
@@ -175,3 +177,25 @@ def test_register_rule():
     for words in (2, 4):
         assert error(lb.doubledouble(fun, words=words, keep_tail=True)(1.0), exact(1.0) / 9) <= 30
     assert lb.audit(fun)(1.0).accurate == np.float32(1 / 9)
+
+
+def test_checkify_outside_sees_the_checks_inside():
+    def fun(x):
+        checkify.check(x + BIG > BIG, "absorbed")
+        return 1 / (x - 2)
+
+    checked = checkify.checkify(lb.doubledouble(fun), checkify.all_checks)
+    assert checked(1.0)[0].get() is None
+    assert "absorbed" in checked(0.0)[0].get()
+    assert "division by zero" in checked(2.0)[0].get()
+
+
+def test_sparse_products():
+    matrix = sparse.BCOO.fromdense(jnp.float32([[BIG, 1, -BIG], [0, 0, 3]]))
+    np.testing.assert_array_equal(lb.doubledouble(jnp.dot)(matrix.todense(), jnp.ones(3)), [1, 3])
+    np.testing.assert_array_equal(lb.doubledouble(lambda m, x: m @ x)(matrix, jnp.ones(3)), [1, 3])
+
+
+def test_the_derivative_of_erf_has_its_constant_in_full():
+    slope = jax.grad(lb.doubledouble(lambda x: jax.scipy.special.erf(x)))(lb.DoubleDouble(0))
+    assert error(slope, Fraction("1.1283791670955125738961589")) <= 16

@@ -29,7 +29,8 @@ def expand(call: Call) -> Sequence[Value] | None:
     high_level = primitive.is_high(*avals, **call.params)
     if _compat.is_built_in(primitive) and not high_level:
         return None
-    definition = primitive.to_lojax if high_level else primitive.impl
+    own = primitive.to_lojax if high_level else primitive.impl
+    definition = _compat.sparse_definition(primitive) or own
 
     def flat(*operands: Any) -> list[Any]:
         results = definition(*operands, **call.params)

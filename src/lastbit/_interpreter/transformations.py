@@ -178,6 +178,32 @@ def _batch(
     return call(batched, aligned, **params), spread(out_axes, params["outputs"])
 
 
+def _checkify(
+    checkify_jaxpr: Any,
+    error: Any,
+    enabled: Any,
+    *arrays: Any,
+    jaxpr: _compat.Jaxpr,
+    inputs: Layout,
+    outputs: Layout,
+    **params: Any,
+) -> Any:
+    state, structure = jax.tree.flatten(error)
+    avals = [*map(jax.typeof, state), *jaxpr.in_avals]
+    checked, out_structure, _ = checkify_jaxpr(jaxpr, enabled, structure, *avals)
+    count = len(checked.out_avals) - len(outputs)
+    results = call(
+        checked,
+        [*state, *arrays],
+        inputs=(None,) * len(state) + inputs,
+        outputs=(None,) * count + outputs,
+        **params,
+    )
+    new_error, _ = out_structure.unflatten([*results[:count], *[None] * len(outputs)])
+    return new_error, results[count:]
+
+
+_compat.register_checkify_rule(carrier_p, _checkify)
 ad.primitive_jvps[carrier_p] = _jvp
 ad.primitive_transposes[carrier_p] = _transpose
 pe.custom_partial_eval_rules[carrier_p] = _partial_eval

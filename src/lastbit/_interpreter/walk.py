@@ -118,8 +118,9 @@ def _check(site: Site, result: Value, aval: Any, arithmetic: Arithmetic) -> None
         right = isinstance(result, Words) and result.format == arithmetic.format(aval.dtype)
     else:
         right = not isinstance(result, Words)
-    if not right or jax.numpy.shape(result.head if has_float_dtype(aval) else result) != aval.shape:
-        raise TypeError(f"The rule for {site} must give {aval.str_short()}, in extended precision.")
+    found = jax.typeof(result.head if isinstance(result, Words) else result)
+    if not right or found.shape != aval.shape:
+        raise TypeError(f"The rule for {site} must give {aval.str_short()}, not {found}.")
 
 
 @_compat.weakref_lru_cache

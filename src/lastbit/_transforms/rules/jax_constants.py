@@ -24,10 +24,19 @@ from lastbit._words import Words, elementary, order
 from lastbit._words.elementary import finite
 from lastbit._words.elementary.tables import LN2, LN10, PI
 
+
+def _root(x: Fraction) -> Fraction:
+    return Fraction(math.isqrt(int(x * 4**300)), 2**300)
+
+
+_ROOT_PI = _root(PI)
 _JAX = str(Path(jax.__file__).parent)
 _JIT_BOUNDARY = "reraise_with_filtered_traceback"  # all that shows of an inlined function
 _OF_INLINED_FUNCTIONS = (1 / LN10, PI / 180, 180 / PI)
 _BY_FUNCTION: dict[str, Sequence[Fraction]] = {
+    **dict.fromkeys(["erf", "erfc"], (2 / _ROOT_PI, -2 / _ROOT_PI)),
+    "erf_inv": (_ROOT_PI / 2,),
+    "_ndtr": (_root(Fraction(1, 2)),),
     **dict.fromkeys(["radians", "degrees"], _OF_INLINED_FUNCTIONS),
     **dict.fromkeys(["sinc", "sinpi", "cospi", "tanpi"], (PI, -PI)),
     **dict.fromkeys(["asinpi", "acospi", "atanpi", "atan2pi"], (1 / PI, -1 / PI, PI)),
