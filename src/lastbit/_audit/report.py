@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from lastbit._audit import text
+from lastbit._audit.findings import Diagnosis, Finding
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,8 @@ class Output:
     _normwise_digits: float = field(repr=False)
     _elementwise_digits: float = field(repr=False)
     _borrows_scale: bool = field(repr=False)
+    # Elements by error in ulps: up to 1/2, 1, 2, 4 and so on; the last counts NaNs and infinities.
+    _ulp_counts: tuple[int, ...] = field(repr=False, default=())
 
     @property
     def _digits_lost(self) -> float:
@@ -50,6 +53,17 @@ class Report:
     outputs: tuple[Output, ...]
     _name: str = field(repr=False)
     _differing: tuple[str, ...] = field(repr=False)  # integer and boolean leaves
+    _diagnosis: Diagnosis = field(repr=False, default_factory=lambda: Diagnosis("float64"))
+
+    @property
+    def trusted(self) -> bool:
+        """False when the reference did not settle, so that every figure may be wrong."""
+        return not self._diagnosis.doubt
+
+    @property
+    def findings(self) -> list[Finding]:
+        """The lines that cost digits, worst first; empty when nothing is lost."""
+        return list(self._diagnosis.findings)
 
     @property
     def _worst(self) -> Output | None:

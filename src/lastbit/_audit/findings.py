@@ -1,0 +1,113 @@
+"""What an audit found, as plain data: renderers read it, and JSON holds it whole."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Location:
+    """An expression in a source file.
+
+    `source` is the text of `line`, stripped; it is empty where Python has no source.
+    Columns count the characters of the unstripped lines from 0, and are None if unknown.
+    """
+
+    file: str
+    line: int
+    source: str
+    function: str = ""
+    column: int | None = None
+    end_line: int | None = None
+    end_column: int | None = None
+
+
+@dataclass(frozen=True)
+class Element:
+    """One number as the program computed it, and as the reference did."""
+
+    value: float
+    accurate: float
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A line that cost digits.
+
+    Attributes:
+        kind: "cancellation", "accumulation", "narrowing cast", "inaccurate primitive",
+            "overflow", "underflow", "nan", "constant", "comparison", "compiler" or "rounding".
+        share: its part of the output's error, from 0 to 1.
+        detail: what happened there, in a sentence.
+        advice: what to do about it.
+        location: the user's expression; `file`, `line` and `source` are its.
+        library: the library's frame beneath it, if the loss is inside a library call.
+        backward: whether autodiff made the operation, for the backward pass.
+        digits_before, digits_after: correct digits of its worst operand, and of its result.
+        operands, result: at the worst element. A sum shows its largest term.
+        fed_by: the lines whose rounding it magnified, nearest first.
+    """
+
+    kind: str
+    share: float
+    detail: str
+    advice: str
+    location: Location
+    library: Location | None
+    primitive: str
+    dtype: str
+    backward: bool
+    digits_before: float
+    digits_after: float
+    operands: tuple[Element, ...]
+    result: Element
+    fed_by: tuple[Location, ...]
+
+    @property
+    def file(self) -> str:
+        return self.location.file
+
+    @property
+    def line(self) -> int:
+        return self.location.line
+
+    @property
+    def source(self) -> str:
+        return self.location.source
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """A float result of one operation: the most digits that it lacks, and its true magnitudes."""
+
+    location: Location
+    primitive: str
+    dtype: str
+    shape: tuple[int, ...]
+    backward: bool
+    digits_lost: float
+    smallest: float  # of the nonzero elements; inf if there is none
+    largest: float
+
+
+@dataclass(frozen=True)
+class Loop:
+    """The digits that a loop's worst carried value lacks, after some of its steps."""
+
+    location: Location
+    steps: tuple[int, ...]
+    digits_lost: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """Everything but the outputs' errors. Tensors and loops are recorded only with findings."""
+
+    reference: str  # "float64", "float64 pairs" or "four float64 words"
+    doubt: str = ""  # why the reference is not trusted; empty if it is
+    limits: tuple[str, ...] = ()  # a sentence for each thing that the reference cannot see past
+    input_digits: float | None = None  # what rounding the inputs would leave, if it was measured
+    ill_conditioned: bool = False  # whether that is no more than the computation left
+    findings: tuple[Finding, ...] = ()
+    tensors: tuple[Tensor, ...] = ()
+    loops: tuple[Loop, ...] = ()
+    # The lines of the user's files that the locations name, as they were at the audit.
+    sources: dict[str, tuple[str, ...]] = field(default_factory=dict)
