@@ -5,6 +5,7 @@ import functools
 import inspect
 import os
 import sys
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from jax import lax
 from jax._src import checkify, config, core, source_info_util
 from jax._src.interpreters import ad, batching, mlir
 from jax._src.interpreters import partial_eval as pe
+from jax._src.lax import linalg
 from jax._src.state import discharge
 from jax._src.util import weakref_lru_cache as _weakref_lru_cache
 
@@ -229,3 +231,61 @@ def register_checkify_rule(primitive: Any, rule: Callable[..., Any]) -> None:
         return rule(transform, *args[leading:], **params)
 
     checkify.error_checks[primitive] = adapted
+
+
+_WRITTEN: dict[int, tuple[Any, complex]] = {}  # by the id of a literal that is still alive
+
+
+@functools.cache
+def record_literals() -> None:
+    """From now on, remember each Python number that tracing rounds into a literal."""
+    fold = pe.const_fold_rules[lax.convert_element_type_p]
+
+    def fold_and_record(constants: Any, *rest: Any) -> Any:
+        results = fold(constants, *rest)
+        if results and (written := as_written(constants[0])) is not None:
+            key = id(results[0])
+            _WRITTEN[key] = weakref.ref(results[0], lambda _: _WRITTEN.pop(key, None)), written
+        return results
+
+    pe.const_fold_rules[lax.convert_element_type_p] = fold_and_record
+
+
+def as_written(literal: Any) -> complex | None:
+    """The Python number that a float literal was made from, if that is known."""
+    if isinstance(literal, int | float | complex):
+        return complex(literal) if isinstance(literal, complex) else float(literal)
+    return _WRITTEN.get(id(literal), (None, None))[1]
+
+
+def tracing_literals() -> Any:
+    """A context that records literals, and so must not reuse what was traced outside it.
+
+    It respells a pattern that is part of JAX's cache keys, and changes no computation.
+    """
+    record_literals()
+    setting = config.hlo_source_file_canonicalization_regex
+    return setting(f"(?:{setting.value or '(?!)'})")
+
+
+_ELEMENTWISE_PARAMS = frozenset(
+    """
+    accuracy exponent_bits input_dtype mantissa_bits new_dtype out_dtype rounding_method sharding
+    unroll weak_type y
+    """.split()
+)
+
+
+def is_elementwise(equation: Equation) -> bool:
+    """Whether each element of the one result depends on the operands' elements in its place."""
+    primitive = equation.primitive
+    is_linear_algebra = getattr(linalg, f"{primitive.name}_p", None) is primitive
+    simple = _ELEMENTWISE_PARAMS.issuperset(equation.params) and len(equation.outvars) == 1
+    return simple and is_built_in(primitive) and not is_linear_algebra and bool(equation.invars)
+
+
+def all_frames(traceback: Any) -> Iterator[Any]:
+    """As `user_frames`, with JAX's own."""
+    return (
+        map(source_info_util.raw_frame_to_frame, *traceback.raw_frames()) if traceback else iter(())
+    )

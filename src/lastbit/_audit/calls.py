@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 
+from lastbit import _compat
 from lastbit._audit.program import Program, Programs
 from lastbit._interpreter.arguments import CallShape, per_function
 
@@ -21,15 +22,23 @@ class Caller:
         self._jitted = jax.jit(flat, static_argnums=0)
         self._programs = Programs()
 
-    def call(self, shape: CallShape, inputs: Sequence[Any]) -> tuple[Any, Program]:
+    def call(
+        self, shape: CallShape, inputs: Sequence[Any], max_bytes: float | None = None
+    ) -> tuple[Any, Program]:
         """The function's result, and the program that computed it."""
-        value = self._jitted(shape, *inputs)
+        require_concrete(inputs)
+        program = self.program(shape, inputs)
+        program.require_memory(max_bytes)
+        with _compat.tracing_literals():
+            value = self._jitted(shape, *inputs)
         require_concrete(jax.tree.leaves(value))
-        return value, self._programs.get(self._jitted.trace(shape, *inputs).jaxpr, value)
+        return value, program
 
     def program(self, shape: CallShape, inputs: Sequence[Any]) -> Program:
         """The program for `inputs`, without running the function."""
-        traced = self._jitted.trace(shape, *inputs)
+        with _compat.tracing_literals():
+            traced = self._jitted.trace(shape, *inputs)
+        require_concrete(traced.jaxpr.consts)
         return self._programs.get(traced.jaxpr, traced.out_info)
 
 

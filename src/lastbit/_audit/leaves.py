@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import numpy as np
 
 from lastbit._formats import is_complex
+from lastbit._words import Words
 
 Terms = tuple[np.ndarray, ...]
 
@@ -20,6 +22,7 @@ class Leaf:
     value: Terms
     reference: Terms
     reference_bits: int
+    noise: float  # an estimate of the reference's own largest error
 
 
 def widen(arrays: Sequence[Any]) -> Terms:
@@ -59,3 +62,26 @@ def distance(a: Terms, b: Terms) -> np.ndarray:
 
 def largest(x: np.ndarray) -> float:
     return float(np.max(x, initial=0.0))
+
+
+def reference_terms(exact: Sequence[Words]) -> tuple[np.ndarray, ...]:
+    """The terms of a reference, the first of which is within rounding of their sum."""
+    terms = widen([part for word in exact for part in word.parts])
+    if len(exact) == 1:
+        return terms
+    with np.errstate(all="ignore"):
+        head = total(terms)
+        negated = np.where(np.isfinite(head), -head, 0)
+    return (head, negated, *terms)
+
+
+def sizes_of(reference: Terms) -> np.ndarray:
+    """|reference|, with 0 for NaNs and infinities, which must not set the scale."""
+    size = np.abs(reference[0])
+    return size if np.isfinite(largest(size)) else np.where(np.isfinite(size), size, 0.0)
+
+
+def identical(a: Any, b: Any) -> bool:
+    if jax.dtypes.issubdtype(a.dtype, jax.dtypes.prng_key):
+        a, b = jax.random.key_data(a), jax.random.key_data(b)
+    return a.dtype == jax.dtypes.float0 or np.array_equal(a, b)

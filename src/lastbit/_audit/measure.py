@@ -2,34 +2,27 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
-from lastbit._audit.leaves import Leaf, distance, largest
+from lastbit._audit.leaves import Leaf, Terms, distance, largest, sizes_of
 from lastbit._audit.report import Output
 from lastbit._formats import precision
 from lastbit._formats.ulps import ulp
 
-# How far the reference's own error may exceed its estimate.
-_NOISE_MARGIN = 8
+_BINS = 64
 
 
 def measure(leaves: Sequence[Leaf], elementwise: bool) -> tuple[Output, ...]:
     """The errors of each leaf. They are judged together, since a zero has no scale of its own."""
     with np.errstate(all="ignore"):
-        sizes = [_sizes(leaf) for leaf in leaves]
+        sizes = [sizes_of(leaf.reference) for leaf in leaves]
         overall = max(map(largest, sizes), default=0.0)
         return tuple(
             _measure_leaf(leaf, size, overall, elementwise)
             for leaf, size in zip(leaves, sizes, strict=True)
         )
-
-
-def _sizes(leaf: Leaf) -> np.ndarray:
-    """|reference|, with 0 for NaNs and infinities, which must not set the scale."""
-    size = np.abs(leaf.reference[0])
-    return np.where(np.isfinite(size), size, 0.0)
 
 
 def _measure_leaf(leaf: Leaf, sizes: np.ndarray, overall: float, elementwise: bool) -> Output:
@@ -39,9 +32,9 @@ def _measure_leaf(leaf: Leaf, sizes: np.ndarray, overall: float, elementwise: bo
     errors = distance(leaf.value, leaf.reference)
     error, size = largest(errors), largest(sizes)
     relative = largest(np.where(errors == 0, 0.0, errors / sizes))
+    ulps = np.asarray(errors / ulp(sizes, leaf.dtype, words))
 
-    borrows_scale = 0 < error < math.inf and size < overall
-    borrows_scale = borrows_scale and size <= _reference_noise(leaf, bits, size, error, overall)
+    borrows_scale = 0 < error < math.inf and size < overall and size <= leaf.noise
     normwise = _digits(error, overall if borrows_scale else size, full)
     by_element = normwise if borrows_scale else _digits(relative, 1.0, full)
     return Output(
@@ -50,24 +43,47 @@ def _measure_leaf(leaf: Leaf, sizes: np.ndarray, overall: float, elementwise: bo
         digits=by_element if elementwise else normwise,
         max_abs_error=error,
         max_rel_error=relative,
-        max_ulps=largest(errors / ulp(sizes, leaf.dtype, words)),
+        max_ulps=largest(ulps),
         _words=words,
         _full_digits=full,
         _normwise_digits=normwise,
         _elementwise_digits=by_element,
         _borrows_scale=borrows_scale,
+        _ulp_counts=_histogram(ulps),
     )
 
 
-def _reference_noise(leaf: Leaf, bits: int, size: float, error: float, overall: float) -> float:
-    """An estimate of the reference's own error: a reference below it counts as zero."""
-    if leaf.value[0].any():
-        # Both runs make the same roundings, each at its own precision.
-        return min(_NOISE_MARGIN * 2.0 ** (bits - leaf.reference_bits), 2.0**-10) * error
-    if size < float(jnp.finfo(leaf.dtype).tiny):
-        return 0.0  # the result underflowed, which is a real loss
-    # An exact zero shows no roundings to scale, so assume those of the largest leaf.
-    return 4 * 2.0**-leaf.reference_bits * overall
+def _histogram(ulps: np.ndarray) -> tuple[int, ...]:
+    """Counts of errors up to 1/2, 1, 2, 4 ulps and so on, and then of infinite ones."""
+    # The exponent field of the float just below an error is its bin.
+    fields = (np.maximum(ulps.ravel(), 0.5).view(np.int64) - 1) >> 52
+    counts = np.bincount(fields - 1021, minlength=1026)
+    infinite = np.count_nonzero(np.isinf(ulps))
+    counts[1025] -= infinite
+    counts[_BINS - 1] = counts[_BINS - 1 :].sum()
+    return (*np.trim_zeros(counts[:_BINS], "b").tolist(), infinite)
+
+
+def has_lost_digits(output: Output) -> bool:
+    """Whether a leaf's error is worth explaining: a digit, or half of a very narrow dtype's."""
+    return output._digits_lost >= min(1, output._full_digits / 2)
+
+
+def scale_of(leaf: Leaf, output: Output, overall: float, elementwise: bool) -> Any:
+    """What `output`'s errors were divided by."""
+    if output._borrows_scale:
+        return np.float64(overall)
+    sizes = sizes_of(leaf.reference)
+    return sizes if elementwise else np.float64(largest(sizes))
+
+
+def digits_of(value: Terms, leaf: Leaf, output: Output, overall: float, elementwise: bool) -> float:
+    """The digits that another value would have, judged as `output` was."""
+    errors, scale = distance(value, leaf.reference), scale_of(leaf, output, overall, elementwise)
+    with np.errstate(all="ignore"):
+        return _digits(
+            largest(np.where(errors == 0, 0.0, errors / scale)), 1.0, output._full_digits
+        )
 
 
 def _digits(error: float, scale: float, full: float) -> float:

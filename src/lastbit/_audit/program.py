@@ -1,19 +1,36 @@
 """A traced function with its compiled reference."""
 
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
 import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
-from lastbit._audit.leaves import Leaf, total, widen
-from lastbit._audit.measure import measure
-from lastbit._audit.report import Report
+from lastbit._audit import memory
+from lastbit._audit.blame.inquiry import HOPELESS, Inquiry, Target
+from lastbit._audit.experiment import Subject, wide_context
+from lastbit._audit.findings import Diagnosis
+from lastbit._audit.leaves import (
+    Leaf,
+    distance,
+    identical,
+    largest,
+    reference_terms,
+    sizes_of,
+    total,
+    widen,
+)
+from lastbit._audit.limits import limits_of
+from lastbit._audit.locations import sources_of
+from lastbit._audit.measure import digits_of, has_lost_digits, measure, scale_of
+from lastbit._audit.progress import progress
+from lastbit._audit.referee import WIDTH_NAMES, Referee, Result, Truth
+from lastbit._audit.report import Output, Report
 from lastbit._formats import FLOAT64, is_inexact, precision
 from lastbit._transforms.number import DoubleDouble
-from lastbit._transforms.reference import reference
-from lastbit._words import Words
 from lastbit._words.subnormals import from_float64
 
 
@@ -26,22 +43,36 @@ def _words(result: Any) -> tuple[Any, ...]:
 
 
 class Program:
-    """Computes references for the calls of one jaxpr. `value` is the result of any such call."""
+    """Audits the calls of one jaxpr. `value` has the structure and types of their results."""
 
     def __init__(self, jaxpr: Any, value: Any) -> None:
         if uses_refs(jaxpr):
             raise TypeError("Cannot audit a function that uses a mutable jax.Ref: it runs twice.")
         self._dtypes = [aval.dtype for aval in jaxpr.in_avals]
-        results = jax.tree.leaves(value, is_leaf=_is_multiword)
-        self._widths = [len(_words(result)) for result in results]
-        if any(map(_is_multiword, results)):
-            jaxpr = _returning_words(jaxpr, jax.tree.structure(results))
-        self._run = reference(jaxpr)
+        leaves, _ = jax.tree.flatten_with_path(value, is_leaf=_is_multiword)
+        self._results = [
+            Result(jax.tree_util.keystr(keys), x.dtype, x._format.count if _is_multiword(x) else 1)
+            for keys, x in leaves
+        ]
+        if any(result.words > 1 for result in self._results):
+            jaxpr = _returning_words(jaxpr, jax.tree.structure([x for _, x in leaves]))
+        self._subject = Subject(jaxpr)
+        self._referee = Referee(self._subject, self._results)
+        self._bytes_per_word = memory.bytes_per_word(self._subject.jaxpr.jaxpr)
+        self._limits = limits_of(self._subject.jaxpr.jaxpr)
+        self._inquiries: dict[int, Inquiry] = {}
+
+    def require_memory(self, max_bytes: float | None) -> None:
+        needed, limit = self._bytes_per_word * self._referee.least_words, memory.limit_of(max_bytes)
+        if needed > limit:
+            raise MemoryError(
+                f"This audit would need about {needed:,} bytes, and max_bytes is {limit:,.0f}. "
+                "Audit a smaller batch, or raise max_bytes."
+            )
 
     def references(self, inputs: Sequence[Any]) -> list[list[Any]]:
         """For each result, the reference of each of its words."""
-        flat = iter(self._run(*inputs))
-        return [[next(flat) for _ in range(width)] for width in self._widths]
+        return self._referee.settle(self._subject.arrays(inputs), elementwise=False).references
 
     def as_traced(self, inputs: Sequence[Any]) -> list[Any]:
         """The inputs that the function really saw: `jax.jit` narrows them when x64 is off."""
@@ -50,20 +81,132 @@ class Program:
             for x, dtype in zip(inputs, self._dtypes, strict=True)
         ]
 
-    def report(self, name: str, inputs: Sequence[Any], value: Any, elementwise: bool) -> Report:
+    def report(
+        self,
+        name: str,
+        inputs: Sequence[Any],
+        value: Any,
+        elementwise: bool,
+        blame: bool = True,
+        max_bytes: float | None = None,
+    ) -> Report:
         """The audit of the call that took the flat `inputs` and returned `value`."""
-        results, tree = jax.tree.flatten_with_path(value, is_leaf=_is_multiword)
-        references = self.references(self.as_traced(inputs))
-        leaves, differing, accurate = [], [], []
-        for (keys, result), exact in zip(results, references, strict=True):
-            path = jax.tree_util.keystr(keys)
-            accurate.append(rounded_like(result, exact))
-            if is_inexact(result.dtype):
-                leaves.append(make_leaf(path, result, exact))
-            elif not _identical(result, exact[0]):
-                differing.append(path)
-        outputs = measure(leaves, elementwise)
-        return Report(value, jax.tree.unflatten(tree, accurate), outputs, name, tuple(differing))
+        self.require_memory(max_bytes)
+        results, tree = jax.tree.flatten(value, is_leaf=_is_multiword)
+        arrays, limit = self._subject.arrays(self.as_traced(inputs)), memory.limit_of(max_bytes)
+        with progress(name) as step:
+            step("computing the reference", 0.05)
+            truth = self._referee.settle(
+                arrays, elementwise, lambda words: words * self._bytes_per_word <= limit
+            )
+            leaves = self._leaves(results, truth)
+            outputs = dict(zip(leaves, measure(list(leaves.values()), elementwise), strict=True))
+            differing = [
+                i
+                for i, result in enumerate(results)
+                if i not in leaves and not identical(result, truth.references[i][0])
+            ]
+            diagnosis = Diagnosis(WIDTH_NAMES[truth.words], truth.doubt, self._limits)
+            lost = {i: output for i, output in outputs.items() if has_lost_digits(output)}
+            if lost:
+                diagnosis = replace(
+                    diagnosis, **self._conditioning(arrays, truth, leaves, lost, elementwise)
+                )
+            if blame and (lost or differing):
+                enough = _narrowest_that_shows(truth, leaves, lost, elementwise)
+                target = _target(enough, leaves, lost, differing, elementwise)
+                diagnosis = self._blame(diagnosis, arrays, enough.words, target, step)
+        accurate = jax.tree.unflatten(tree, list(map(rounded_like, results, truth.references)))
+        paths = tuple(self._results[i].path for i in differing)
+        return Report(value, accurate, tuple(outputs.values()), name, paths, diagnosis)
+
+    def _leaves(self, results: Sequence[Any], truth: Truth) -> dict[int, Leaf]:
+        bits = precision(FLOAT64) * truth.words
+        return {
+            i: Leaf(
+                self._results[i].path,
+                np.dtype(x.dtype),
+                terms_of(x),
+                reference_terms(exact),
+                bits,
+                noise,
+            )
+            for i, (x, exact, noise) in enumerate(
+                zip(results, truth.references, truth.noise, strict=True)
+            )
+            if is_inexact(x.dtype)
+        }
+
+    def _conditioning(
+        self,
+        arrays: Any,
+        truth: Truth,
+        leaves: dict[int, Leaf],
+        lost: dict[int, Output],
+        elementwise: bool,
+    ) -> dict[str, Any]:
+        """What the worst leaf would keep if only the inputs were off, by their own rounding."""
+        worst = max(lost, key=lambda i: lost[i]._severity)
+        moved = self._referee.run(truth.words, arrays, move_inputs=True)[worst]
+        digits = digits_of(
+            reference_terms(moved), leaves[worst], lost[worst], _overall(leaves), elementwise
+        )
+        is_finite = math.isfinite(lost[worst].max_abs_error)
+        return {
+            "input_digits": digits,
+            "ill_conditioned": is_finite and digits < lost[worst].digits + 0.5,
+        }
+
+    def _blame(
+        self, diagnosis: Diagnosis, arrays: Any, words: int, target: Target, step: Any
+    ) -> Diagnosis:
+        if words not in self._inquiries:
+            step("listing the sites", 0.2)
+            self._inquiries[words] = Inquiry(self._subject, words, arrays)
+        found = self._inquiries[words].run(arrays, target, step)
+        locations = [item.location for items in found.values() for item in items]
+        return replace(diagnosis, sources=sources_of(locations), **found)
+
+
+def _overall(leaves: dict[int, Leaf]) -> float:
+    return max(largest(sizes_of(leaf.reference)) for leaf in leaves.values())
+
+
+def _narrowest_that_shows(
+    truth: Truth, leaves: dict[int, Leaf], lost: dict[int, Output], elementwise: bool
+) -> Truth:
+    """Blame needs a reference far better than the program, not one right to its last digit."""
+    while truth.narrower and lost:
+        for i, output in lost.items():
+            terms = reference_terms(truth.narrower.references[i])
+            digits = digits_of(terms, leaves[i], output, _overall(leaves), elementwise)
+            if digits < min(output.digits + 3, output._full_digits - 0.5):
+                return truth
+        truth = truth.narrower
+    return truth
+
+
+def _target(
+    truth: Truth,
+    leaves: dict[int, Leaf],
+    lost: dict[int, Output],
+    differing: list[int],
+    elementwise: bool,
+) -> Target:
+    """Floats come first: an integer that differs is blamed only where no float lost digits."""
+    units: list[Any] = [None] * len(truth.references)
+    observed = 0.0 if lost else HOPELESS
+    for i in () if lost else differing:
+        units[i] = np.float64(1)
+    for i, output in lost.items():
+        leaf, scale = leaves[i], scale_of(leaves[i], output, _overall(leaves), elementwise)
+        # Against a reference of zero, any error is one of all the digits.
+        errors = distance(leaf.value, leaf.reference)
+        fallback = largest(errors) if math.isfinite(largest(errors)) else 1.0
+        units[i] = np.where(scale > 0, scale, fallback) * 10**-output._full_digits
+        with np.errstate(all="ignore"):
+            observed = max(observed, min(largest(np.nan_to_num(errors / units[i])), HOPELESS))
+    return Target(truth.references, units, observed)
 
 
 class Programs:
@@ -89,31 +232,15 @@ def results_of(value: Any) -> list[Any]:
     return jax.tree.leaves(value, is_leaf=_is_multiword)
 
 
-def make_leaf(path: str, result: Any, exact: Sequence[Words]) -> Leaf:
-    bits = precision(FLOAT64) * exact[0].count
-    return Leaf(path, np.dtype(result.dtype), terms_of(result), reference_terms(exact), bits)
-
-
 def terms_of(result: Any) -> tuple[np.ndarray, ...]:
     return widen(_words(result))
-
-
-def reference_terms(exact: Sequence[Words]) -> tuple[np.ndarray, ...]:
-    """The terms of a reference, the first of which is within rounding of their sum."""
-    terms = widen([part for word in exact for part in word.parts])
-    if len(exact) == 1:
-        return terms
-    with np.errstate(all="ignore"):
-        head = total(terms)
-        negated = np.where(np.isfinite(head), -head, 0)
-    return (head, negated, *terms)
 
 
 def rounded_like(result: Any, exact: Sequence[Any]) -> Any:
     """The reference, rounded once to the type of `result`."""
     if not is_inexact(result.dtype):
         return exact[0]
-    with jax.enable_x64(True):
+    with wide_context():
         if not _is_multiword(result):
             return _round(exact[0], np.dtype(result.dtype))
     terms = list(reference_terms(exact))
@@ -138,9 +265,3 @@ def _returning_words(jaxpr: Any, results: Any) -> Any:
         return [_words(result) for result in results.unflatten(jaxpr_as_fun(jaxpr)(*inputs))]
 
     return jax.make_jaxpr(unpacked)(*jaxpr.in_avals)
-
-
-def _identical(a: Any, b: Any) -> bool:
-    if jax.dtypes.issubdtype(a.dtype, jax.dtypes.prng_key):
-        a, b = jax.random.key_data(a), jax.random.key_data(b)
-    return a.dtype == jax.dtypes.float0 or np.array_equal(a, b)

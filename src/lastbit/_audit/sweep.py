@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from lastbit._audit.calls import Caller, caller_for, name_of, require_concrete
-from lastbit._audit.leaves import Terms, distance, largest
-from lastbit._audit.program import reference_terms, results_of, rounded_like, terms_of
+from lastbit._audit.leaves import Terms, distance, largest, reference_terms
+from lastbit._audit.program import results_of, rounded_like, terms_of
 from lastbit._audit.report import Sweep, SweepRow
 from lastbit._formats import FLOAT32, FLOAT64, complex_dtype, is_complex, is_inexact
 from lastbit._interpreter.arguments import ArgumentSplitter, CallShape
@@ -108,7 +108,7 @@ class _Baseline:
     def row(self, dtype: np.dtype) -> SweepRow:
         inputs = _rounded(self._inputs, dtype)
         value, program = self._caller.call(self._shape, inputs)
-        report = program.report(self._name, inputs, value, elementwise=False)
+        report = program.report(self._name, inputs, value, elementwise=False, blame=False)
         errors, correctly_rounded = np.zeros(4), True
         results = zip(results_of(value), self._exact(inputs), self._truth, strict=True)
         for result, on_rounded, on_original in results:

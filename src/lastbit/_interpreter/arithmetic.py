@@ -2,8 +2,8 @@
 
 import abc
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ from jax import Array, lax
 
 from lastbit import _compat
 from lastbit._formats import is_complex, is_inexact
+from lastbit._interpreter.notes import Notes
 from lastbit._interpreter.sites import Site
 from lastbit._words import Format, Words, round_to
 from lastbit._words.convert import convert
@@ -36,19 +37,13 @@ def _as_stored(x: Array) -> Array:
 class Arithmetic(abc.ABC):
     """What a float is, and what the primitives that compute do to it. Must be hashable."""
 
-    has_effects: ClassVar[bool] = True  # whether prints and other side effects take place
-
     @abc.abstractmethod
     def format(self, dtype: np.dtype) -> Format:
         """How a float that the program traced as `dtype` is held."""
 
     @abc.abstractmethod
-    def apply(self, call: "Call") -> Sequence[Value] | None:
-        """The results of a primitive on floats, or None where there is no rule."""
-
-    @abc.abstractmethod
-    def apply_function(self, name: str, call: "Call") -> Sequence[Value] | None:
-        """The results of one of JAX's own jitted functions as a whole, or None to look inside."""
+    def rule(self, call: "Call", function: str | None) -> "Rule | None":
+        """The rule for a primitive on floats, or for the whole of JAX's own `function`."""
 
     @abc.abstractmethod
     def unsupported(self, call: "Call") -> Sequence[Value]:
@@ -57,6 +52,12 @@ class Arithmetic(abc.ABC):
     @abc.abstractmethod
     def around(self, inner: "Arithmetic") -> "Arithmetic":
         """The arithmetic of a function that was itself transformed with `inner`."""
+
+    def at_site(
+        self, call: "Call", compute: "Callable[[Call], Sequence[Value]]"
+    ) -> Sequence[Value]:
+        """Run a site that computes. An experiment may `compute` it in other arithmetics."""
+        return compute(call)
 
     def enter(self, array: Any) -> Value:
         """A value that plain JAX computed."""
@@ -90,7 +91,10 @@ class Run:
     """What all the sites of one interpreted program share."""
 
     x64: bool  # the setting that the program was traced under
+    has_effects: bool = True  # whether prints and other side effects take place
+    notes: Notes = field(default_factory=Notes)
     warned: set[str] = field(default_factory=set)
+    expansions: dict[int, Any] = field(default_factory=dict)  # by the equation's id
 
 
 @dataclass(frozen=True)
@@ -100,8 +104,19 @@ class Call:
     site: Site
     operands: Sequence[Value]
     arithmetic: Arithmetic
-    interpret: Callable[..., list[Value]]  # (jaxpr, operands[, arithmetic]), beneath this site
     run: Run
+    walk: Callable[..., list[Value]]
+
+    def interpret(
+        self, jaxpr: Any, operands: Sequence[Value], arithmetic: Arithmetic | None = None
+    ) -> list[Value]:
+        """Run a jaxpr beneath this site."""
+        return self.walk(jaxpr, operands, arithmetic or self.arithmetic, self.run, self.site)
+
+    def under(self, arithmetic: Arithmetic, operands: Sequence[Value]) -> "Call":
+        """This site in another arithmetic, unobserved."""
+        run = replace(self.run, notes=Notes())
+        return replace(self, arithmetic=arithmetic, operands=operands, run=run)
 
     @property
     def params(self) -> dict[str, Any]:
@@ -132,3 +147,6 @@ class Call:
         """Round the operands, and run the primitive as the user wrote it."""
         arrays = map(leave, self.operands, self.site.in_avals)
         return [self.arithmetic.enter(result) for result in self.bind(*arrays)]
+
+
+Rule = Callable[[Call], Sequence[Value] | None]  # None: no rule for these parameters

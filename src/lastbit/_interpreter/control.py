@@ -6,6 +6,7 @@ the user's program before it is interpreted.
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -64,14 +65,18 @@ def _scan(call: Call) -> Sequence[Value]:
     params = call.params
     constants, initial, inputs = _split(call.operands, *_compat.scan_counts(params))
 
-    def step(carry: list[Value], slices: list[Value]) -> tuple[list[Value], ...]:
-        results = call.interpret(params["jaxpr"], [*constants, *carry, *slices])
-        return tuple(_split(results, len(carry)))
+    site, observer = call.site, call.run.notes
+
+    def step(state: Any, slices: list[Value]) -> Any:
+        body = functools.partial(call.interpret, params["jaxpr"], [*constants, *state[0], *slices])
+        results, notes = observer.collect(site, state[1], body)
+        carry, outputs = _split(results, len(initial))
+        return (carry, observer.after_step(notes, carry, site.out_avals)), outputs
 
     # Unrolling copies of a body that is many times the user's size only slows the compiler.
-    final, stacked = loops.scan(
-        step, initial, inputs, length=params["length"], reverse=params["reverse"]
-    )
+    options = {"length": params["length"], "reverse": params["reverse"]}
+    (final, notes), stacked = loops.scan(step, (initial, observer.blank(site)), inputs, **options)
+    observer.keep(site, notes)
     return [*final, *stacked]
 
 
@@ -87,37 +92,55 @@ def _while(call: Call) -> Sequence[Value]:
     test_constants, body_constants, initial = _split(
         call.operands, params["cond_nconsts"], params["body_nconsts"]
     )
+    site, observer = call.site, call.run.notes
     # Under vmap the test is an array, and each element stops in its own time.
     batched = bool(params["cond_jaxpr"].out_avals[0].shape)
 
     def test(carry: list[Value]) -> Value:
         return call.interpret(params["cond_jaxpr"], [*test_constants, *carry])[0]
 
-    def step(carry: list[Value]) -> list[Value]:
+    def body(carry: list[Value]) -> list[Value]:
         results = call.interpret(params["body_jaxpr"], [*body_constants, *carry])
         if batched:
             return list(map(functools.partial(_choose, test(carry)), results, carry))
         return results
 
-    results: list[Value] = loops.while_loop(lambda carry: jnp.any(test(carry)), step, initial)
-    return results
+    def with_test(carry: list[Value], notes: Any) -> Any:  # the loop's own test can note nothing
+        if observer.active:
+            notes = observer.collect(site, notes, lambda: test(carry))[1]
+        return carry, notes
+
+    def go_on(state: Any) -> Value:
+        return jnp.any(observer.collect(site, state[1], lambda: test(state[0]))[0])
+
+    def step(state: Any) -> Any:
+        carry, notes = observer.collect(site, state[1], lambda: body(state[0]))
+        return with_test(carry, observer.after_step(notes, carry, site.out_avals))
+
+    results, notes = loops.while_loop(go_on, step, with_test(initial, observer.blank(site)))
+    observer.keep(site, notes)
+    return list(results)
 
 
 def _cond(call: Call) -> Sequence[Value]:
     index, *operands = call.operands
-    branches = [functools.partial(call.interpret, jaxpr) for jaxpr in call.params["branches"]]
+    site, observer = call.site, call.run.notes
+
+    def branch(jaxpr: _compat.Jaxpr, *packed: Any) -> Any:
+        body = functools.partial(call.interpret, jaxpr, unpack(packed))
+        return pack(observer.collect(site, observer.blank(site), body))
+
+    branches = [functools.partial(branch, jaxpr) for jaxpr in call.params["branches"]]
     platforms = call.params.get("branches_platforms")
     if platforms is None:
-        results: list[Value] = loops.switch(index, branches, operands)
-        return results
-    # A branch for another platform may not lower on this one, so it must stay marked.
-    by_platform = {
-        name: functools.partial(lambda branch, *xs: pack(branch(unpack(list(xs)))), branch)
-        for names, branch in zip(platforms, branches, strict=True)
-        for name in names or ["default"]
-    }
-    results = unpack(lax.platform_dependent(*pack(operands), **by_platform))
-    return results
+        chosen = lax.switch(index, branches, *pack(operands))
+    else:  # a branch for another platform may not lower on this one, so it must stay marked
+        pairs = zip(platforms, branches, strict=True)
+        by_platform = {name: fun for names, fun in pairs for name in names or ["default"]}
+        chosen = lax.platform_dependent(*pack(operands), **by_platform)
+    results, notes = unpack(chosen)
+    observer.keep(site, notes)
+    return list(results)
 
 
 def _linear_solve(call: Call) -> Sequence[Value]:
@@ -127,17 +150,24 @@ def _linear_solve(call: Call) -> Sequence[Value]:
 
 def _shard_map(call: Call) -> Sequence[Value]:
     params = call.params
-    body = _compat.closed(params["jaxpr"])
+    site, observer = call.site, call.run.notes
+
+    def on_device(*packed: Any) -> Any:
+        body = functools.partial(call.interpret, _compat.closed(params["jaxpr"]), unpack(packed))
+        results, notes = observer.collect(site, observer.blank(site), body)
+        return tuple(pack(results)), jax.tree.map(lambda x: x[None], notes)
+
     mapped = jax.shard_map(
-        lambda *operands: tuple(pack(call.interpret(body, unpack(operands)))),
+        on_device,
         mesh=_compat.automatic(params["mesh"]),
         in_specs=tuple(params["in_specs"]),
-        out_specs=tuple(params["out_specs"]),
+        out_specs=(tuple(params["out_specs"]), jax.P(tuple(params["newly_manual_axes"]))),
         axis_names=params["newly_manual_axes"],
         check_vma=False,
     )
-    results: Sequence[Value] = unpack(mapped(*pack(call.operands)))
-    return results
+    results, notes = unpack(mapped(*pack(call.operands)))
+    observer.keep(site, notes, per_device=True)
+    return list(results)
 
 
 def _forward_mode_custom_vjp(call: Call) -> Sequence[Value]:

@@ -4,14 +4,13 @@ Every vmap has acted by the time a program is lowered, so a primitive whose mean
 depends on batching (equinox's `select_if_vmap`) can safely be replaced by its `impl`.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 import jax
 from jax.extend.core import jaxprs_in_params
 
 from lastbit import _compat
-from lastbit._interpreter.arithmetic import Call, Value
+from lastbit._interpreter.arithmetic import Call
 
 
 def _uses(jaxpr: Any, primitive: Any) -> bool:
@@ -22,8 +21,15 @@ def _uses(jaxpr: Any, primitive: Any) -> bool:
     )
 
 
-def expand(call: Call) -> Sequence[Value] | None:
-    """Interpret the primitive's definition, if it has one in JAX."""
+def expansion(call: Call) -> _compat.Jaxpr | None:
+    """The primitive's definition, if it has one in JAX."""
+    known, key = call.run.expansions, id(call.site.equation)
+    if key not in known:
+        known[key] = _trace_definition(call)
+    return known[key]
+
+
+def _trace_definition(call: Call) -> _compat.Jaxpr | None:
     primitive = call.site.equation.primitive
     avals = [_compat.untyped(aval) for aval in call.site.in_avals]
     high_level = primitive.is_high(*avals, **call.params)
@@ -44,4 +50,4 @@ def expand(call: Call) -> Sequence[Value] | None:
     # A compiled primitive's `impl` binds the primitive again.
     if not high_level and _uses(jaxpr.jaxpr, primitive):
         return None
-    return call.interpret(jaxpr, call.operands)
+    return jaxpr

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from lastbit._interpreter.arithmetic import Arithmetic, Call, Value, has_float_dtype, leave
+from lastbit._interpreter.arithmetic import Arithmetic, Call, Rule, Value, has_float_dtype, leave
 from lastbit._words import Format, Words
 
 
@@ -18,11 +18,8 @@ class Plain(Arithmetic):
     def enter(self, array: Any) -> Value:
         return Words([array], 1) if has_float_dtype(array) else array
 
-    def apply(self, call: Call) -> Sequence[Value]:
-        return call.run_as_traced()
-
-    def apply_function(self, name: str, call: Call) -> None:
-        return None
+    def rule(self, call: Call, function: str | None) -> Rule | None:
+        return None if function else Call.run_as_traced
 
     def unsupported(self, call: Call) -> Sequence[Value]:
         return call.run_as_traced()

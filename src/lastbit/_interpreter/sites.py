@@ -30,6 +30,11 @@ class Site:
         return str(self.equation.primitive.name)
 
     @property
+    def key(self) -> tuple[int, ...]:
+        """The same in every walk of one jaxpr."""
+        return (*(self.caller.key if self.caller else ()), id(self.equation))
+
+    @property
     def params(self) -> dict[str, Any]:
         params: dict[str, Any] = self.equation.params
         return params
@@ -48,6 +53,12 @@ class Site:
         while site is not None:
             yield from _compat.user_frames(site.equation.source_info.traceback)
             site = site.caller
+
+    def all_frames(self) -> Iterator[Any]:
+        """The stack with JAX's own frames."""
+        yield from _compat.all_frames(self.equation.source_info.traceback)
+        if self.caller:
+            yield from self.caller.all_frames()
 
     def user_frame(self) -> Any:
         """The innermost frame of the user's own code, or else of a library's, or None."""

@@ -1,5 +1,6 @@
 """The walk over a jaxpr."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from lastbit._interpreter import movement
 from lastbit._interpreter.arithmetic import Arithmetic, Call, Run, Value, has_float_dtype
 from lastbit._interpreter.control import CONTROL, inlined_body
 from lastbit._interpreter.errors import UnsupportedPrimitiveError
-from lastbit._interpreter.expansion import expand
+from lastbit._interpreter.expansion import expansion
 from lastbit._interpreter.nesting import run_nested
 from lastbit._interpreter.plain import run_plainly
 from lastbit._interpreter.sites import Site
@@ -43,13 +44,7 @@ def interpret(
 
     for equation in jaxpr.jaxpr.eqns:
         site = Site(equation, caller)
-
-        def beneath(
-            jaxpr: Any, operands: Any, arithmetic: Arithmetic = arithmetic, site: Site = site
-        ) -> list[Value]:
-            return interpret(jaxpr, operands, arithmetic, run, site)
-
-        call = Call(site, [read(atom) for atom in equation.invars], arithmetic, beneath, run)
+        call = Call(site, [read(atom) for atom in equation.invars], arithmetic, run, interpret)
         with _compat.user_context(equation.source_info.traceback):
             results = _run(call)
         for variable, result in zip(equation.outvars, results, strict=True):
@@ -61,21 +56,20 @@ def interpret(
 
 
 def _run(call: Call) -> Sequence[Value]:
-    site, name = call.site, call.site.name
+    site, name, arithmetic = call.site, call.site.name, call.arithmetic
     if name == CARRIER_NAME:
-        return run_nested(call)
-    if _is_sampler(site):
-        return run_plainly(call, inlined_body(site.equation))
-    if function := _compat.jax_function_name(site.equation):
-        results = call.arithmetic.apply_function(function, call)
-        if results is not None:
-            return results
+        return arithmetic.at_site(call, run_nested)
+    if is_sampler(site):
+        return arithmetic.at_site(call, lambda c: run_plainly(c, inlined_body(site.equation)))
+    function = _compat.jax_function_name(site.equation)
+    if function and arithmetic.rule(call, function):
+        return arithmetic.at_site(call, functools.partial(_compute, function=function))
     if name in CONTROL:
         return CONTROL[name](call)
     if name in movement.IDENTITIES:
         return call.operands
     if name in CALLBACKS:
-        return _callback(call)
+        return arithmetic.at_site(call, _callback)
     if not any(map(has_float_dtype, site.in_avals + site.out_avals)):
         return call.bind(*call.operands)
     if name in movement.MOVES or (name == "scatter" and call.params["update_jaxpr"] is None):
@@ -84,13 +78,21 @@ def _run(call: Call) -> Sequence[Value]:
         return movement.gather(call)
     if name == "select_n":
         return movement.select(call)
-    results = call.arithmetic.apply(call)
-    if results is None:
-        results = expand(call)
-    return call.arithmetic.unsupported(call) if results is None else results
+    if not arithmetic.rule(call, None) and (definition := expansion(call)):
+        return call.interpret(definition, call.operands)
+    return arithmetic.at_site(call, _compute)
 
 
-def _is_sampler(site: Site) -> bool:
+def _compute(call: Call, function: str | None = None) -> Sequence[Value]:
+    rule = call.arithmetic.rule(call, function)
+    results = rule(call) if rule else None
+    if results is not None:
+        return results
+    body = function and (inlined_body(call.site.equation) or expansion(call))
+    return call.interpret(body, call.operands) if body else call.arithmetic.unsupported(call)
+
+
+def is_sampler(site: Site) -> bool:
     """Random draws are inputs: in another arithmetic a rejection sampler draws other numbers."""
     if site.name != "jit" or not _compat.jax_source_file(site.equation).startswith("random/"):
         return False
@@ -100,7 +102,7 @@ def _is_sampler(site: Site) -> bool:
 
 def _callback(call: Call) -> Sequence[Value]:
     """Host code sees the dtypes that it was written for."""
-    if call.arithmetic.has_effects or call.site.name == "pure_callback":
+    if call.run.has_effects or call.site.name == "pure_callback":
         return call.run_as_traced()
     if call.site.out_avals:
         raise UnsupportedPrimitiveError(

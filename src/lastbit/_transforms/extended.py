@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 import numpy as np
 
-from lastbit._interpreter.arithmetic import Arithmetic, Call, Value, has_float_dtype
+from lastbit._interpreter.arithmetic import Arithmetic, Call, Rule, Value, has_float_dtype
 from lastbit._interpreter.errors import UnsupportedPrimitiveError
 from lastbit._transforms.rules import find_rule
 from lastbit._words import Format
@@ -29,17 +29,13 @@ class Extended(Arithmetic):
     def format(self, dtype: np.dtype) -> Format:
         return Format(np.dtype(dtype), self.words if can_have_tail(dtype) else 1)
 
-    def apply(self, call: Call) -> Sequence[Value] | None:
-        rule, site = find_rule(call), call.site
+    def rule(self, call: Call, function: str | None) -> Rule | None:
+        site = call.site
         dtypes = [aval.dtype for aval in site.in_avals + site.out_avals if has_float_dtype(aval)]
         possible = site.name in ("convert_element_type", "bitcast_convert_type") or all(
             map(can_have_tail, dtypes)
         )
-        return rule(call) if rule and possible else None
-
-    def apply_function(self, name: str, call: Call) -> Sequence[Value] | None:
-        rule = find_rule(call, name)
-        return rule(call) if rule else None
+        return find_rule(call, function) if possible else None
 
     def unsupported(self, call: Call) -> Sequence[Value]:
         site = call.site

@@ -1,23 +1,22 @@
-"""The audit's reference: the same program in float64 words, with every cast the identity."""
+"""The audit's reference: float64 words, casts as the identity, and literals as written."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from lastbit import _compat
 from lastbit._formats import FLOAT64, is_complex, is_inexact, real_dtype
 from lastbit._interpreter import carrier
-from lastbit._interpreter.arithmetic import Arithmetic, Call, Value, has_float_dtype
+from lastbit._interpreter.arithmetic import Arithmetic, Call, Rule, Value, has_float_dtype
 from lastbit._interpreter.errors import UnsupportedPrimitiveError
-from lastbit._interpreter.layout import group
 from lastbit._transforms.rules import find_rule
 from lastbit._transforms.rules.table import USER_RULES
 from lastbit._words import Format, Words
-from lastbit._words.container import from_leaves
 from lastbit._words.convert import convert
 from lastbit._words.subnormals import to_float64
 
@@ -35,7 +34,6 @@ _SCATTERS: dict[str, Any] = {
 @dataclass(frozen=True)
 class Reference(Arithmetic):
     words: int
-    has_effects: ClassVar[bool] = False
 
     def format(self, dtype: np.dtype) -> Format:
         return Format(np.dtype("complex128") if is_complex(dtype) else FLOAT64, self.words)
@@ -45,16 +43,20 @@ class Reference(Arithmetic):
             return array
         return super().enter(to_float64(array))
 
-    def apply(self, call: Call) -> Sequence[Value] | None:
+    def constant(self, value: Any, aval: Any) -> Value:
+        written = _compat.as_written(value) if has_float_dtype(aval) else None
+        if written is None:
+            return super().constant(value, aval)
+        return Words([jnp.asarray(written, self.format(aval.dtype).dtype)], self.words)
+
+    def rule(self, call: Call, function: str | None) -> Rule | None:
         name, (format, *_) = call.site.name, call.out_formats or [None]
-        if name == "reduce_precision":
-            return call.operands
-        if name == "convert_element_type" and format and isinstance(call.operands[0], Words):
-            return [convert(call.operands[0], format)]
-        if self.words == 1 and _runs_natively(call):
-            return self._natively(call)
-        rule = find_rule(call)
-        return rule(call) if rule else None
+        is_cast = name == "convert_element_type" and has_float_dtype(call.site.in_avals[0])
+        if name == "reduce_precision" or (is_cast and format):
+            return lambda call: [convert(call.operands[0], call.out_formats[0])]
+        if self.words == 1 and not function and _runs_natively(call):
+            return self._natively
+        return find_rule(call, function)
 
     def _natively(self, call: Call) -> Sequence[Value]:
         arrays = [x.head if isinstance(x, Words) else x for x in call.operands]
@@ -74,10 +76,6 @@ class Reference(Arithmetic):
                 changes["precision"] = (lax.Precision.HIGHEST,) * 2
             results = call.bind(*arrays, **changes)
         return [Words([x], 1) if has_float_dtype(x) else x for x in results]
-
-    def apply_function(self, name: str, call: Call) -> Sequence[Value] | None:
-        rule = find_rule(call, name)
-        return rule(call) if rule else None
 
     def unsupported(self, call: Call) -> Sequence[Value]:
         raise UnsupportedPrimitiveError(
@@ -118,35 +116,3 @@ def _widths(jaxpr: Any, words: int) -> Iterator[int]:
 def words_needed(jaxpr: _compat.Jaxpr) -> int:
     least = 2 if any(map(_is_float64, jaxpr.out_avals)) else 1
     return min(4, max(least, *_widths(jaxpr.jaxpr, 1), 1))
-
-
-def reference(jaxpr: _compat.Jaxpr) -> Callable[..., list[Value]]:
-    """A compiled function from the jaxpr's inputs to its outputs without their rounding errors."""
-    jaxpr = _compat.without_dead_code(jaxpr)
-    arithmetic, x64 = Reference(words_needed(jaxpr)), jax.enable_x64.value
-    outputs = tuple(
-        arithmetic.format(aval.dtype) if has_float_dtype(aval) else None for aval in jaxpr.out_avals
-    )
-
-    @jax.jit
-    def compiled(*arrays: Any) -> list[Value]:
-        inputs = (None,) * len(arrays)
-        results = carrier.call(
-            jaxpr, arrays, arithmetic=arithmetic, inputs=inputs, outputs=outputs, x64=x64
-        )
-        return [
-            from_leaves(leaves, format) if format else leaves[0]
-            for leaves, format in zip(group(results, outputs), outputs, strict=True)
-        ]
-
-    def run(*arguments: Any) -> list[Value]:
-        # Python numbers and NumPy arrays get their dtypes under the caller's setting.
-        arrays = [
-            x if isinstance(x, jax.Array) else np.asarray(x).astype(aval.dtype)
-            for x, aval in zip(arguments, jaxpr.in_avals, strict=True)
-        ]
-        with jax.enable_x64(True):
-            results: list[Value] = compiled(*arrays)
-        return results
-
-    return run

@@ -4,12 +4,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 from lastbit._formats import FLOAT64, complex_dtype, is_complex
-from lastbit._interpreter.arithmetic import Call, Value, has_float_dtype
+from lastbit._interpreter.arithmetic import Call, Rule, Value, has_float_dtype
 from lastbit._words import Format, Words
 from lastbit._words.convert import convert, from_integer, working_format
 
 Domain = Literal["real", "complex", "both"]
-Rule = Callable[[Call], Sequence[Value] | None]  # None: no rule for these parameters
 
 RULES: dict[tuple[str, bool], Rule] = {}  # by primitive name, and whether any value is complex
 USER_RULES: dict[Any, Rule] = {}  # by primitive

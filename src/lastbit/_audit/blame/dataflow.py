@@ -1,0 +1,83 @@
+"""Which sites feed which. A set of sites is an integer with a bit for each."""
+
+import functools
+import operator
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from jax.extend.core import Literal, jaxprs_in_params
+
+from lastbit import _compat
+from lastbit._audit.blame.ledger import Key
+from lastbit._interpreter.control import inlined_body
+
+
+def union(sets: Iterable[int]) -> int:
+    return functools.reduce(operator.or_, sets, 0)
+
+
+def members(sites: int) -> Iterator[int]:
+    while sites:
+        lowest = sites & -sites
+        yield lowest.bit_length() - 1
+        sites ^= lowest
+
+
+class Dataflow:
+    """Through a while loop or a branch, each result is taken to depend on everything."""
+
+    def __init__(
+        self, jaxpr: Any, numbers: Mapping[Key, int], expansions: Mapping[int, Any]
+    ) -> None:
+        self._numbers, self._expansions = numbers, expansions
+        self.operands: list[list[int]] = [[] for _ in numbers]  # the sites that made each operand
+        self.outputs = self._follow(jaxpr, [0] * len(jaxpr.invars), ())
+        self._readers = [0] * len(numbers)
+        for site, sources in enumerate(self.operands):
+            for source in members(union(sources)):
+                self._readers[source] |= 1 << site
+
+    def _follow(self, jaxpr: Any, inputs: list[int], prefix: Key) -> list[int]:
+        made = dict(zip(jaxpr.invars, inputs, strict=True))
+
+        def read(atoms: Any) -> list[int]:
+            return [0 if isinstance(atom, Literal) else made.get(atom, 0) for atom in atoms]
+
+        for equation in jaxpr.eqns:
+            results = self._through(equation, read(equation.invars), (*prefix, id(equation)))
+            made.update(zip(equation.outvars, results, strict=True))
+        return read(jaxpr.outvars)
+
+    def _through(self, equation: Any, sources: list[int], key: Key) -> list[int]:
+        name, count = equation.primitive.name, len(equation.outvars)
+        if key in self._numbers:
+            self.operands[self._numbers[key]] = sources
+            return [1 << self._numbers[key]] * count
+        body = inlined_body(equation) or self._expansions.get(id(equation))
+        if name in ("shard_map", "scan"):
+            body = _compat.closed(equation.params["jaxpr"])
+        if name == "scan":
+            constants, carried = _compat.scan_counts(equation.params)
+            for i, result in enumerate(self._follow(body.jaxpr, sources, key)[:carried]):
+                sources[constants + i] |= result
+        if body:
+            return self._follow(body.jaxpr, sources, key)
+        everything = union(sources)
+        for inner in 2 * list(jaxprs_in_params(equation.params)):
+            everything |= union(self._follow(inner, [everything] * len(inner.invars), key))
+        return [everything] * count
+
+    def upstream(self, sites: int) -> Iterator[int]:
+        """The sites that feed `sites`, nearest first."""
+        return _spread(sites, lambda site: union(self.operands[site]))
+
+    def downstream(self, sites: int) -> Iterator[int]:
+        return _spread(sites, self._readers.__getitem__)
+
+
+def _spread(start: int, neighbours: Any) -> Iterator[int]:
+    seen = front = start
+    while front:
+        front = union(map(neighbours, members(front))) & ~seen
+        seen |= front
+        yield from members(front)

@@ -1,0 +1,56 @@
+"""One program for every experiment: each site is off, as in the reference, or on, as traced."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+from jax import Array
+
+from lastbit import _compat
+from lastbit._audit.blame.ledger import Key
+from lastbit._audit.blame.shadow import as_traced
+from lastbit._interpreter.arithmetic import Call, Value
+from lastbit._transforms.reference import Reference
+from lastbit._words import Words, loops, order
+from lastbit._words.subnormals import from_float64
+
+OFF, ON, CONTRACTED = range(3)
+
+
+@dataclass(frozen=True, eq=False)
+class Switched(Reference):
+    """A site that is on rounds its operands, and runs in the program's dtypes.
+
+    A contracted sum takes its product unrounded, as an FMA does.
+    """
+
+    modes: Array
+    numbers: Mapping[Key, int]
+    products: Mapping[int, int]  # for each sum of a product, which operand that is
+
+    def at_site(self, call: Call, compute: Callable[[Call], Sequence[Value]]) -> Sequence[Value]:
+        reference = Reference(self.words)
+
+        def off(operands: Sequence[Value]) -> list[Value]:
+            return list(compute(call.under(reference, operands)))
+
+        def on(operands: Sequence[Value]) -> list[Value]:
+            return as_traced(call, compute, operands, self.words)
+
+        number = self.numbers.get(call.site.key)
+        if number is None:
+            return off(call.operands)
+        mode, operands = self.modes[number], list(call.operands)
+        if not _compat.is_elementwise(call.site.equation):  # too dear to run both ways
+            return list(loops.cond(mode == ON, on, off, operands))
+        (narrow,) = on(operands)
+        if number in self.products:
+            other = 1 - self.products[number]
+            rounded = reference.enter(
+                from_float64(operands[other], call.site.in_avals[other].dtype)
+            )
+            operands[other] = order.where(mode == CONTRACTED, rounded, operands[other])
+        (wide,) = off(operands)
+        if isinstance(wide, Words):
+            return [order.where(mode == ON, narrow, wide)]
+        return [jnp.where(mode == ON, narrow, wide)]

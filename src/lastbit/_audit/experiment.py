@@ -1,0 +1,72 @@
+"""Running a traced function again, in an arithmetic of the audit's."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding
+
+from lastbit import _compat
+from lastbit._interpreter.arithmetic import Arithmetic, Run, Value
+from lastbit._interpreter.notes import Notes
+from lastbit._interpreter.walk import interpret
+
+
+class Subject:
+    """A jaxpr under audit. The arrays that it closed over are its first inputs."""
+
+    def __init__(self, jaxpr: _compat.Jaxpr) -> None:
+        self._x64 = jax.enable_x64.value
+        live = _compat.without_refs(_compat.without_dead_code(jaxpr), self._x64)
+        self.jaxpr, self.constants = _compat.hoist_constants(live)
+        self.expansions: dict[int, Any] = {}
+
+    def arrays(self, inputs: Sequence[Any]) -> list[Any]:
+        """All the jaxpr's inputs. A JAX array may be wider than it was traced."""
+        return [
+            _with_automatic_axes(x)
+            if isinstance(x, jax.Array)
+            else np.asarray(x).astype(aval.dtype)
+            for x, aval in zip([*self.constants, *inputs], self.jaxpr.in_avals, strict=True)
+        ]
+
+    def interpret(
+        self, arithmetic: Arithmetic, operands: Sequence[Value], notes: Notes | None = None
+    ) -> list[Value]:
+        run = Run(self._x64, has_effects=False, notes=notes or Notes(), expansions=self.expansions)
+        with _compat.untyped_sharding():
+            return interpret(self.jaxpr, operands, arithmetic, run)
+
+
+def _with_automatic_axes(x: jax.Array) -> jax.Array:
+    if not isinstance(x.sharding, NamedSharding) or not x.sharding.mesh.explicit_axes:
+        return x
+    with jax.enable_x64(True):
+        return jax.device_put(x, NamedSharding(_compat.automatic(x.sharding.mesh), x.sharding.spec))
+
+
+@contextlib.contextmanager
+def wide_context() -> Iterator[None]:
+    """Float64, sharding left to the compiler, and none of the user's debugging settings."""
+    with contextlib.ExitStack() as stack:
+        if jax.sharding.get_abstract_mesh().explicit_axes:
+            stack.enter_context(jax.set_mesh(_compat.automatic(jax.sharding.get_mesh())))
+        for setting in (jax.debug_nans, jax.debug_infs, jax.disable_jit):
+            stack.enter_context(setting(False))
+        stack.enter_context(jax.numpy_dtype_promotion("standard"))
+        stack.enter_context(jax.numpy_rank_promotion("allow"))
+        stack.enter_context(jax.enable_x64(True))
+        yield
+
+
+def compiled(fun: Callable[..., Any]) -> Callable[..., Any]:
+    """`jax.jit(fun)`, always called in the wide context."""
+    jitted = jax.jit(fun)
+
+    def call(*args: Any) -> Any:
+        with wide_context():
+            return jitted(*args)
+
+    return call
