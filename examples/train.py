@@ -1,6 +1,7 @@
-"""Fits a line to sensor readings. The script is plain JAX, and knows nothing of lastbit.
+"""Trains a small classifier in bfloat16. The script is plain JAX, and knows nothing of lastbit.
 
-Run it with `lastbit run examples/train.py` to see how many digits each function gets right.
+Its loss falls, and yet its gradients have under one correct digit.
+`lastbit run examples/train.py` names the line.
 """
 
 import jax
@@ -8,39 +9,52 @@ import jax.numpy as jnp
 import numpy as np
 
 
-@jax.jit
-def variance_one_pass(x):
-    return jnp.mean(x * x) - jnp.mean(x) ** 2
+def layer_norm(x):
+    mean = jnp.mean(x, axis=-1, keepdims=True)
+    variance = jnp.mean(x * x, axis=-1, keepdims=True) - mean * mean
+    return (x - mean) * jax.lax.rsqrt(variance + 1e-5)
+
+
+def predict(params, x):
+    hidden = jnp.tanh(layer_norm(x) @ params["hidden"])
+    return hidden @ params["output"]
+
+
+def loss(params, x, labels):
+    log_p = jax.nn.log_softmax(predict(params, x))
+    return -jnp.mean(jnp.sum(labels * log_p, axis=-1))
 
 
 @jax.jit
-def variance_two_pass(x):
-    return jnp.mean((x - jnp.mean(x)) ** 2)
-
-
-def loss(params, x, y):
-    return jnp.mean((params["slope"] * x + params["offset"] - y) ** 2)
+def train_step(state, x, labels):
+    value, gradient = jax.value_and_grad(loss)(state["params"], x, labels)
+    momentum = jax.tree.map(lambda m, g: 0.875 * m + g, state["momentum"], gradient)
+    params = jax.tree.map(lambda p, m: p - 0.125 * m, state["params"], momentum)
+    return {"params": params, "momentum": momentum}, value
 
 
 @jax.jit
-def step(params, x, y):
-    value, gradient = jax.value_and_grad(loss)(params, x, y)
-    return jax.tree.map(lambda p, g: p - 0.25 * g, params, gradient), value
+def smooth(average, value):
+    return 0.75 * average + 0.25 * value.astype(jnp.float32)
 
 
 def main():
     rng = np.random.default_rng(0)
-    pressure = rng.normal(1013.0, 0.8, 10_000).astype(np.float32)
-    print(f"variance in one pass:   {variance_one_pass(pressure):.6f}")
-    print(f"variance in two passes: {variance_two_pass(pressure):.6f}")
-
-    x = (pressure - pressure.mean()) / pressure.std()
-    y = 3 * x + 2 + rng.normal(0, 0.1, x.shape)
-    for dtype in (jnp.float32, jnp.bfloat16):
-        params = {"slope": jnp.zeros((), dtype), "offset": jnp.zeros((), dtype)}
-        for _ in range(20):
-            params, value = step(params, x.astype(dtype), y.astype(dtype))
-        print(f"loss in {value.dtype}: {float(value):.6f}")
+    # The readings share an offset, as raw sensors' do.
+    signal = rng.normal(size=(64, 32))
+    x = jnp.asarray(10 + signal, jnp.bfloat16)
+    labels = jax.nn.one_hot(np.argmax(signal[:, :4], axis=-1), 4, dtype=jnp.bfloat16)
+    params = {
+        "hidden": jnp.asarray(rng.normal(0, 32**-0.5, (32, 64)), jnp.bfloat16),
+        "output": jnp.asarray(rng.normal(0, 64**-0.5, (64, 4)), jnp.bfloat16),
+    }
+    state = {"params": params, "momentum": jax.tree.map(jnp.zeros_like, params)}
+    average = jnp.log(jnp.float32(4))  # the loss of a guess
+    for step in range(31):
+        state, value = train_step(state, x, labels)
+        average = smooth(average, value)
+        if step % 15 == 0:
+            print(f"step {step:2}: loss {average:.3f}")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """`lastbit audit`, on files as NumPy saves them."""
 
+import json
 import pickle
 import sys
 from pathlib import Path
@@ -8,6 +9,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+import lastbit as lb
 from lastbit._cli.app import main
 
 MODEL = """
@@ -84,11 +86,35 @@ def test_bfloat16_needs_its_dtype(audit):
 def test_sweep(audit):
     np.save("x.npy", np.float32([256, 1]))
     status, out, err = audit("model.py:total x.npy --sweep float32,bfloat16 --min-digits 3")
-    assert [line.split()[:5] for line in out.splitlines()[1:]] == [
+    assert [line.split()[:5] for line in out.splitlines()[1:3]] == [
         ["float32", "0", "0", "0", "0"],
         ["bfloat16", "1.0e+00", "0", "1.0e+00", "1.0e+00"],
     ]
     assert status == 1 and "total in bfloat16 has 2.40 correct digits" in err
+
+
+def test_the_findings_are_shown_and_saved(audit):
+    status, out, _ = audit("model.py:cancel big.npy one.npy --json r.json --html r.html")
+    report = lb.Report.from_json(Path("r.json").read_text())
+    assert (status, out) == (0, f"{report}\n")
+    assert " at model.py:5 in cancel" in out and "^^^^^" in out
+    assert Path("r.html").read_text("utf-8") == report.to_html() + "\n"
+
+
+def test_a_sweep_saves_a_report_for_each_dtype(audit):
+    np.save("x.npy", np.float32([4096]))
+    out = audit("model.py:cancel x.npy one.npy --sweep float32,float16 --json s --html s.html")[1]
+    entries = json.loads(Path("s").read_text())["reports"]
+    assert [(e["dtype"], e["total_error"]) for e in entries] == [("float32", 0), ("float16", 1)]
+    assert lb.Report.from_json(json.dumps(entries[1]["report"])).digits == 0
+    assert out.splitlines()[2].split()[:2] == ["float16", "1.0e+00"]
+    assert Path("s.html").read_text("utf-8").count("<article>") == 3
+
+
+def test_a_failure_leaves_the_files_alone(audit):
+    Path("old.json").write_text("earlier")
+    assert audit("model.py:fails one.npy --json old.json --html new.html")[0] == 2
+    assert Path("old.json").read_text() == "earlier" and not Path("new.html").exists()
 
 
 @pytest.mark.parametrize(
@@ -112,6 +138,12 @@ def test_sweep(audit):
         ("model.py:total one.npy --dtype int8", "--dtype: 'int8'"),
         ("model.py:total one.npy --sweep float32,", "--sweep: ''"),
         ("model.py:total one.npy --min-digits nan", "--min-digits"),
+        ("model.py:fails one.npy --json absent/r.json", "--json: cannot write absent/r.json"),
+        ("model.py:fails one.npy --html .", "--html: cannot write ."),
+        ("model.py:total one.npy --html model.py", "would overwrite model.py"),
+        ("model.py:total one.npy --json r --html ./r", "both name r"),
+        ("model.py:cancel big.npy one.npy --max-bytes 1", "MemoryError"),
+        ("model.py:total one.npy --sweep float32 --max-bytes 1", "--sweep"),
         ("model.py:fails one.npy", r"RuntimeError: \x1b[2Jno"),
     ],
 )

@@ -1,5 +1,6 @@
 """`lastbit run`, against `python` on the same script."""
 
+import json
 import os
 import re
 import subprocess
@@ -7,6 +8,8 @@ import sys
 from pathlib import Path
 
 import pytest
+
+import lastbit as lb
 
 SCRIPTS = Path(__file__).parent / "scripts"
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -139,7 +142,35 @@ def test_a_missing_script(tmp_path):
     assert done.stderr == "lastbit: Cannot read absent\\x1b.py: No such file or directory.\n"
 
 
-def test_the_demo_tells_the_two_variances_apart():
-    table = rows(lastbit_run(EXAMPLES / "train.py").stderr)
-    digits = {name: float(cells[3].split()[0]) for name, cells in table.items()}
-    assert digits["variance_one_pass"] < 3 and digits["variance_two_pass"] > 6
+def test_the_demo_names_its_guilty_line(tmp_path):
+    done = lastbit_run("--html", "demo.html", EXAMPLES / "train.py", cwd=tmp_path)
+    assert rows(done.stderr)["train_step"][2] == "bfloat16" and "\x1b" not in done.stderr
+    assert re.search(r"^1\. \w+ at \S*train.py:\d+ in layer_norm", done.stderr, re.M)
+    assert "two-pass variance" in done.stderr
+    assert "mean * mean</mark>" in (tmp_path / "demo.html").read_text("utf-8")
+
+
+def test_the_worst_call_is_saved_where_it_was_asked_for(tmp_path):
+    (tmp_path / "moves.py").write_text(DRIFTS + "import os; os.chdir('..'); sys.exit(5)")
+    done = lastbit_run("--every", 1, "--json", "out.json", "moves.py", cwd=tmp_path)
+    assert done.returncode == 5
+    (entry,) = json.loads((tmp_path / "out.json").read_text())["reports"]
+    assert (entry["label"], entry["calls"], entry["audited"]) == ("<lambda> (moves.py:3)", 4, 4)
+    report = lb.Report.from_json(json.dumps(entry["report"]))
+    assert (report.value, report.accurate, report.findings[0].line) == (0, 1, 3)
+
+
+def test_an_audit_past_the_memory_limit_is_skipped(tmp_path):
+    (tmp_path / "drifts.py").write_text(DRIFTS)
+    done = lastbit_run("--max-bytes", 1, "--json", "out.json", "drifts.py", cwd=tmp_path)
+    assert done.returncode == 0 and "not audited: MemoryError" in done.stderr
+    assert json.loads((tmp_path / "out.json").read_text())["reports"][0]["report"] is None
+
+
+def test_saving_with_nothing_to_report(tmp_path):
+    (tmp_path / "idle.py").write_text("print('ran')")
+    refused = lastbit_run("--html", "absent/out.html", "idle.py", cwd=tmp_path)
+    assert (refused.returncode, refused.stdout) == (2, "")
+    lastbit_run("--html", "out.html", "--json", "out.json", "idle.py", cwd=tmp_path)
+    assert json.loads((tmp_path / "out.json").read_text())["reports"] == []
+    assert "called no function" in (tmp_path / "out.html").read_text("utf-8")

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from lastbit._audit import text
+from lastbit._audit import storage, text
 from lastbit._audit.findings import Diagnosis, Finding
 
 
@@ -85,7 +85,31 @@ class Report:
         return self._worst._digits_lost if self._worst else 0.0
 
     def __str__(self) -> str:
-        return text.report(self)
+        return str(text.report(self))
+
+    def to_html(self) -> str:
+        """The report as one page, which needs no network and runs no script."""
+        from lastbit._audit import page  # jinja2 loads only for those who want a page
+
+        return page.document(self._name, [page.section(self)])
+
+    def _repr_html_(self) -> str:
+        from lastbit._audit import page
+
+        return page.fragment([page.section(self)])
+
+    def to_json(self) -> str:
+        """The whole report, `value` and `accurate` included, as strict JSON."""
+        return storage.dumps(storage.store(self))
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> "Report":
+        """The report that `to_json` wrote, in this release or an earlier one.
+
+        Raises:
+            ValueError: the text is not such a report, or comes from a later format.
+        """
+        return storage.load(cls, text)
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,4 +137,4 @@ class Sweep(tuple[SweepRow, ...]):
     """A row for each dtype, in the order asked for. It prints as a table."""
 
     def __str__(self) -> str:
-        return text.sweep(self)
+        return str(text.sweep(self))

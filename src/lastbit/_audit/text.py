@@ -1,74 +1,89 @@
-"""Reports as plain text."""
+"""Reports for a terminal."""
 
 from __future__ import annotations
 
+import textwrap
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from lastbit._audit import phrases
+from lastbit._audit.excerpts import SourceLine, Sources, excerpt, place_and_function
+from lastbit._audit.findings import Finding
+from lastbit._audit.styled import Styled
 from lastbit._audit.tables import printable, table
 
 if TYPE_CHECKING:
-    from lastbit._audit.report import Output, Report, SweepRow
+    from lastbit._audit.report import Report, SweepRow
 
-OUTPUT_COLUMNS = ("dtype", "digits", "elementwise", "abs error", "rel error", "ulps")
-
-
-def output_cells(output: Output) -> list[str]:
-    """The cells under `OUTPUT_COLUMNS`."""
-    return [
-        _dtype(output),
-        f"{output._normwise_digits:.1f} of {output._full_digits:.1f}",
-        f"{output._elementwise_digits:.1f}",
-        _error(output.max_abs_error),
-        _error(output.max_rel_error),
-        f"{output.max_ulps:.3g}" if output.max_ulps < 999 else _error(output.max_ulps),
-    ]
+ALARM = "bold red"
+_COLOURS = {"good": "bold green", "fair": "bold yellow", "poor": ALARM}
+_INDENT = "   "
+_LABEL = 10  # columns
+_WIDTH = 96  # of prose
 
 
-def notes(report: Report, prefix: str = "result") -> list[str]:
-    """What the columns cannot show."""
-    lines = [
-        f"{prefix}{output.path} should be zero, so it is judged against the largest output."
-        for output in report.outputs
-        if output._borrows_scale
-    ]
-    lines += [
-        f"{prefix}{path} is not a float, and rounding changed it." for path in report._differing
-    ]
-    return [printable(line) for line in lines]
+def report(report: Report) -> Styled:
+    out = findings(report, report._name)
+    if report.outputs:
+        out.add()
+        out.add_table(table(*phrases.outputs_table(report)))
+    for note in phrases.notes(report):
+        out.add(note)
+    if limits := report._diagnosis.limits:
+        out.add()
+        out.add((f"Limits of the reference, which ran in {report._diagnosis.reference}:", "bold"))
+        for limit in limits:
+            out.add(f"- {limit}")
+    return out
 
 
-def report(report: Report) -> str:
-    worst = report._worst
-    if worst is None:
-        return "\n".join([printable(f"{report._name} returns no floats."), *notes(report)])
-    where = f" (result{worst.path})" if len(report.outputs) > 1 else ""
-    verdict = (
-        f"{report._name}: {worst.digits:.1f} of {worst._full_digits:.1f} digits "
-        f"correct in {_dtype(worst)}{where}"
+def findings(report: Report, name: str) -> Styled:
+    """The verdict and the findings, without the table."""
+    out = Styled()
+    if not report.trusted:
+        out.add((phrases.warning(report), ALARM))
+    out.add((name, "bold"), (phrases.verdict(report), _COLOURS[phrases.grade(report)]))
+    for rank, finding in enumerate(report.findings, 1):
+        out.add()
+        _finding(out, rank, finding, report._diagnosis.sources)
+    return out
+
+
+def sweep(rows: Sequence[SweepRow]) -> Styled:
+    out = Styled()
+    for row in rows:
+        if not row.report.trusted:
+            out.add((f"{row.dtype.name}: {phrases.warning(row.report)}", ALARM))
+    out.add_table(table(*phrases.sweep_table(rows)))
+    return out
+
+
+def _finding(out: Styled, rank: int, finding: Finding, sources: Sources) -> None:
+    out.add(
+        (f"{rank}. {finding.kind}", ALARM),
+        " at ",
+        (place_and_function(finding.location), "cyan"),
+        f": {phrases.share(finding)}, {phrases.direction(finding.backward)}",
     )
-    rows = [[f"result{output.path}", *output_cells(output)] for output in report.outputs]
-    body = table(("output", *OUTPUT_COLUMNS), rows)
-    return "\n".join([printable(verdict), "", body, *notes(report)])
+    _excerpt(out, excerpt(finding.location, sources))
+    for line in _wrapped(finding.detail, _WIDTH):
+        out.add(_INDENT, line)
+    for label, words, code in phrases.facts(finding):
+        out.add(_INDENT, (label.ljust(_LABEL), "dim"), words, (code and f"  {code}", "dim"))
+    for i, line in enumerate(_wrapped(finding.advice, _WIDTH - _LABEL)):
+        out.add(_INDENT, (("" if i else "advice").ljust(_LABEL), "dim"), (line, "green"))
 
 
-def sweep(rows: Sequence[SweepRow]) -> str:
-    header = ("dtype", "total error", "from inputs", "from computation", "least possible", "result")
-    cells = [
-        [
-            row.dtype.name,
-            *map(_error, (row.total_error, row.input_error, row.computation_error)),
-            _error(row.least_error),
-            "correctly rounded" if row._correctly_rounded else "not correctly rounded",
-        ]
-        for row in rows
-    ]
-    return table(header, cells)
+def _excerpt(out: Styled, lines: Sequence[SourceLine]) -> None:
+    from rich.cells import cell_len  # carets must line up under wide characters
+
+    width = max((len(str(line.number)) for line in lines), default=0)
+    for number, before, marked, after in lines:
+        out.add(_INDENT, (f"{number:>{width}} | ", "dim"), before, (marked, ALARM), after)
+        if marked:
+            carets = " " * cell_len(before) + "^" * cell_len(marked)
+            out.add(_INDENT, (f"{'':{width}} | ", "dim"), (carets, ALARM))
 
 
-def _dtype(output: Output) -> str:
-    return output.dtype.name + (f" x{output._words}" if output._words > 1 else "")
-
-
-def _error(error: float) -> str:
-    return f"{error:.1e}" if error else "0"
+def _wrapped(prose: str, width: int) -> list[str]:
+    return textwrap.wrap(printable(prose), width, break_long_words=False, break_on_hyphens=False)

@@ -6,10 +6,10 @@ from typing import Annotated
 
 import typer
 
-from lastbit._audit.tables import printable
 from lastbit._cli.audit_command import audit_file
 from lastbit._cli.errors import InputError
 from lastbit._cli.run_command import run_script
+from lastbit._cli.saving import Destinations
 
 app = typer.Typer(
     help="Measure the rounding error of JAX programs.",
@@ -32,6 +32,12 @@ MinDigits = Annotated[
         metavar="D", callback=_finite, help="Exit with 1 if a result has fewer correct digits."
     ),
 ]
+MaxBytes = Annotated[
+    int | None,
+    typer.Option(metavar="N", min=1, help="Refuse an audit that would need more memory."),
+]
+Json = Annotated[str | None, typer.Option(metavar="FILE", help="Save the report as JSON.")]
+Html = Annotated[str | None, typer.Option(metavar="FILE", help="Save the report as a web page.")]
 
 
 # Options end at the script's name: what follows belongs to the script.
@@ -46,9 +52,13 @@ def run(
         typer.Option(metavar="N", min=1, help="Audit every Nth call too, after the first."),
     ] = None,
     min_digits: MinDigits = None,
+    max_bytes: MaxBytes = None,
+    json: Json = None,
+    html: Html = None,
 ) -> None:
     """Run a script, then report the error of its jitted functions."""
-    sys.exit(run_script(script, args or [], every, min_digits))
+    files = Destinations(json, html, [script])
+    sys.exit(run_script(script, args or [], every, min_digits, max_bytes, files))
 
 
 @app.command()
@@ -67,14 +77,18 @@ def audit(
         typer.Option(metavar="NAME", help="Convert float inputs to this dtype."),
     ] = None,
     min_digits: MinDigits = None,
+    max_bytes: MaxBytes = None,
+    json: Json = None,
+    html: Html = None,
 ) -> None:
     """Report the error of one function on saved inputs."""
-    sys.exit(audit_file(target, inputs or [], sweep, dtype, min_digits))
+    files = Destinations(json, html, [target.rpartition(":")[0], *(inputs or [])])
+    sys.exit(audit_file(target, inputs or [], sweep, dtype, min_digits, max_bytes, files))
 
 
 def main() -> None:
     try:
         app(prog_name="lastbit")
     except InputError as error:
-        print(f"lastbit: {printable(str(error))}", file=sys.stderr)
+        print(error.line(), file=sys.stderr)
         sys.exit(2)

@@ -1,8 +1,13 @@
 """Errors that end a command with one line and exit status 2."""
 
+from lastbit._audit.tables import printable
+
 
 class InputError(Exception):
     """A file, a name or an option that the command cannot use."""
+
+    def line(self) -> str:
+        return f"lastbit: {printable(str(self))}"
 
 
 def describe(error: BaseException) -> str:

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import threading
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
-from lastbit._audit import text
-from lastbit._audit.tables import printable, table
+from lastbit._audit import phrases
+from lastbit._cli.collected import Collected, Entry, remarks
 from lastbit._cli.ownership import Origin
 
 if TYPE_CHECKING:
-    from lastbit._audit.report import Output, Report
+    from lastbit._audit.report import Report
 
 
 @dataclass
@@ -19,25 +19,32 @@ class Row:
     """The calls of one function with one set of float dtypes."""
 
     origin: Origin
+    dtypes: frozenset[str]
     calls: int = 0
     audits: int = 0
-    worst: Output | None = None
+    worst: Report | None = None
+    warning: str = ""  # from any call, not only the worst
     fewest_digits: float = float("inf")
     notes: dict[str, None] = field(default_factory=dict)
     reason: str = ""  # why a call that was due an audit had none
 
     def add(self, report: Report) -> None:
         self.audits += 1
-        self.notes.update(dict.fromkeys(text.notes(report)))
+        self.notes.update(dict.fromkeys(remarks(report)))
+        self.warning = self.warning or phrases.warning(report)
         self.fewest_digits = min(self.fewest_digits, report._fewest_digits)
-        outputs = filter(None, (self.worst, report._worst))
-        self.worst = max(outputs, key=lambda output: output._severity, default=None)
+        self.worst = max(self.worst or report, report, key=_severity)
+
+
+def _severity(report: Report) -> tuple[float, ...]:
+    return report._worst._severity if report._worst else ()
 
 
 class Tally:
     """The rows of one run, in the order of their first calls."""
 
-    def __init__(self) -> None:
+    def __init__(self, keeps_values: bool) -> None:
+        self._keeps_values = keeps_values
         self.lock = threading.RLock()
         self._rows: dict[tuple[Origin, frozenset[str]], Row] = {}
 
@@ -47,24 +54,40 @@ class Tally:
 
     def count(self, origin: Origin, dtypes: frozenset[str]) -> Row:
         with self.lock:
-            row = self._rows.setdefault((origin, dtypes), Row(origin))
+            row = self._rows.setdefault((origin, dtypes), Row(origin, dtypes))
             row.calls += 1
         return row
 
-    def __str__(self) -> str:
-        if not self._rows:
-            return "lastbit: the script called no function of its own through jax.jit."
-        header = ("function", "calls", "audited", *text.OUTPUT_COLUMNS, "leaf")
-        lines = [table(header, [_cells(row) for row in self.rows])]
-        for row in self.rows:
-            lines += [printable(f"{row.origin}: {note}") for note in _notes(row)]
-        return "\n".join(lines)
+    def add(self, row: Row, report: Report) -> None:
+        if not self._keeps_values:  # they may be a whole model's parameters
+            report = replace(report, value=None, accurate=None)
+        with self.lock:
+            row.add(report)
+
+    def collected(self, title: str) -> Collected:
+        rows = self.rows
+        header = ("function", "calls", "audited", *phrases.OUTPUT_COLUMNS, "leaf")
+        notes = [f"{row.origin}: {note}" for row in rows for note in _notes(row)]
+        return Collected(
+            title,
+            (header, [_cells(row) for row in rows]),
+            [_entry(row) for row in rows],
+            [f"{row.origin}: {row.warning}" for row in rows if row.warning],
+            notes
+            if rows
+            else ["lastbit: the script called no function of its own through jax.jit."],
+        )
+
+
+def _entry(row: Row) -> Entry:
+    facts = {"dtypes": sorted(row.dtypes), "calls": row.calls, "audited": row.audits}
+    return Entry(str(row.origin), row.worst, {**facts, "reason": row.reason})
 
 
 def _cells(row: Row) -> list[str]:
     cells = [str(row.origin), str(row.calls), str(row.audits)]
-    if row.worst:
-        return [*cells, *text.output_cells(row.worst), row.worst.path]
+    if output := row.worst and row.worst._worst:
+        return [*cells, *phrases.output_cells(output), output.path]
     return [*cells, "returns no floats" if row.audits else f"not audited: {row.reason}"]
 
 

@@ -47,11 +47,13 @@ class Watcher:
         self,
         tally: Tally,
         every: int | None,
+        max_bytes: int | None,
         origin: Origin,
         fun: Callable[..., Any],
         options: dict[str, Any],
     ) -> None:
         self._tally, self._every, self._origin = tally, every, origin
+        self._max_bytes = max_bytes
         self._history = _history_of(fun)
         self._fun = fun
         self._statics = options.get("static_argnums"), options.get("static_argnames")
@@ -91,8 +93,7 @@ class Watcher:
             except Exception as error:  # the script must go on
                 row.reason = describe(error)
             else:
-                with self._tally.lock:
-                    row.add(report)
+                self._tally.add(row, report)
         self._history.calls[signature] += 1
         return value
 
@@ -138,7 +139,9 @@ class Watcher:
             # NumPy must not view the script's own arrays: a viewed buffer cannot be donated.
             inputs, value = jax.tree.map(_copy, (inputs, value))
             program = programs.get(jaxpr, value)
-            return program.report(self._origin.name, inputs, value, elementwise=False)
+            return program.report(
+                self._origin.name, inputs, value, elementwise=False, max_bytes=self._max_bytes
+            )
 
 
 def _copy(x: Any) -> Any:

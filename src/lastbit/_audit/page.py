@@ -1,0 +1,77 @@
+"""Reports as HTML, with no script and nothing to fetch."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import jinja2
+from markupsafe import Markup
+
+from lastbit._audit import excerpts, phrases
+from lastbit._audit.tables import printable
+
+if TYPE_CHECKING:
+    from lastbit._audit.report import Report
+
+_MOST_LOOPS = 4
+
+
+def document(title: str, parts: Sequence[Markup]) -> str:
+    return str(_render("document", title=title, body=Markup(fragment(parts))))
+
+
+def fragment(parts: Sequence[Markup]) -> str:
+    """One element, whose styles reach nothing outside it."""
+    return str(_render("fragment", parts=parts))
+
+
+def summary(title: str, table: phrases.Table, warnings: list[str], notes: list[str]) -> Markup:
+    """The table that leads a page of several reports."""
+    return _render("summary", title=title, table=table, warnings=warnings, notes=notes)
+
+
+def section(report: Report, name: str | None = None) -> Markup:
+    # These load JAX, which a page with no report does not need.
+    from lastbit._audit import charts
+    from lastbit._audit.listings import listings
+
+    diagnosis = report._diagnosis
+    loops = [loop for loop in diagnosis.loops if loop.steps]
+    loops.sort(key=lambda loop: max(loop.digits_lost), reverse=True)
+    files, hidden_lines = listings(diagnosis)
+    ranges, hidden_tensors = charts.ranges(diagnosis.tensors)
+    return _render(
+        "report",
+        name=report._name if name is None else name,
+        report=report,
+        diagnosis=diagnosis,
+        files=files,
+        hidden_lines=hidden_lines,
+        bins=charts.histogram(report.outputs),
+        curves=[charts.curve(loop) for loop in loops[:_MOST_LOOPS]],
+        hidden_loops=len(loops[_MOST_LOOPS:]),
+        ranges=ranges,
+        hidden_tensors=hidden_tensors,
+        heat=charts.heat,
+        phrases=phrases,
+        excerpts=excerpts,
+    )
+
+
+def _render(template: str, **context: Any) -> Markup:
+    return Markup(_environment().get_template(f"{template}.html").render(context))
+
+
+@functools.cache
+def _environment() -> jinja2.Environment:
+    return jinja2.Environment(
+        loader=jinja2.PackageLoader("lastbit._audit"),
+        autoescape=True,
+        # A file's name may hold a lone surrogate, which no page can be saved with.
+        finalize=lambda x: printable(x) if type(x) is str else x,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )

@@ -1,0 +1,66 @@
+"""What is shown and saved when a command makes several reports."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from lastbit._audit import phrases, storage, text
+from lastbit._audit.styled import Styled
+from lastbit._audit.tables import table
+
+if TYPE_CHECKING:
+    from lastbit._audit.report import Report
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    label: str
+    report: Report | None
+    facts: dict[str, Any]  # for the JSON
+
+
+@dataclasses.dataclass(frozen=True)
+class Collected:
+    """A table with a row for each entry, and then the entries' own reports."""
+
+    title: str
+    table: phrases.Table
+    entries: Sequence[Entry]
+    warnings: list[str]
+    notes: list[str]
+
+    def text(self) -> Styled:
+        out = Styled()
+        for warning in self.warnings:
+            out.add((warning, text.ALARM))
+        if self.entries:
+            out.add_table(table(*self.table))
+        for note in self.notes:
+            out.add(note)
+        for entry in self.entries:
+            if entry.report and entry.report.findings:
+                out.add()
+                out.extend(text.findings(entry.report, entry.label))
+        return out
+
+    def to_json(self) -> str:
+        entries = [
+            {"label": e.label, **e.facts, "report": e.report and storage.store(e.report)}
+            for e in self.entries
+        ]
+        return storage.dumps(storage.collection(entries))
+
+    def to_html(self) -> str:
+        from lastbit._audit import page
+
+        summary = page.summary(self.title, self.table, self.warnings, self.notes)
+        sections = [page.section(e.report, e.label) for e in self.entries if e.report]
+        return page.document(self.title, [summary, *sections])
+
+
+def remarks(report: Report) -> list[str]:
+    """What a row of a table cannot show."""
+    limits = [f"a limit of the reference: {limit}" for limit in report._diagnosis.limits]
+    return phrases.notes(report) + limits
