@@ -120,7 +120,7 @@ class Perturbed(Reference):
 
     def at_site(self, call: Call, compute: Callable[[Call], Sequence[Value]]) -> Sequence[Value]:
         site = call.site
-        name = _compat.jax_function_name(site.equation) or site.name
+        name = site.label
         if name == CARRIER_NAME:
             return compute(call)
         floats = [x for x in call.operands if isinstance(x, Words)]

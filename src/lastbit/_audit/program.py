@@ -10,12 +10,11 @@ import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
 from lastbit._audit import memory
-from lastbit._audit.blame.inquiry import HOPELESS, Inquiry, Target
+from lastbit._audit.blame.inquiry import Inquiry, Target
 from lastbit._audit.experiment import Subject, wide_context
 from lastbit._audit.findings import Diagnosis
 from lastbit._audit.leaves import (
     Leaf,
-    distance,
     identical,
     largest,
     reference_terms,
@@ -32,6 +31,8 @@ from lastbit._audit.report import Output, Report
 from lastbit._formats import FLOAT64, is_inexact, precision
 from lastbit._transforms.number import DoubleDouble
 from lastbit._words.subnormals import from_float64
+
+_WRONG_INTEGER = 1e6  # as an error in unit roundoffs
 
 
 def _is_multiword(x: Any) -> bool:
@@ -195,18 +196,18 @@ def _target(
 ) -> Target:
     """Floats come first: an integer that differs is blamed only where no float lost digits."""
     units: list[Any] = [None] * len(truth.references)
-    observed = 0.0 if lost else HOPELESS
+    observed = 0.0 if lost else _WRONG_INTEGER
     for i in () if lost else differing:
-        units[i] = np.float64(1)
+        units[i] = (1.0, _WRONG_INTEGER)
     for i, output in lost.items():
-        leaf, scale = leaves[i], scale_of(leaves[i], output, _overall(leaves), elementwise)
+        scale = scale_of(leaves[i], output, _overall(leaves), elementwise)
         # Against a reference of zero, any error is one of all the digits.
-        errors = distance(leaf.value, leaf.reference)
-        fallback = largest(errors) if math.isfinite(largest(errors)) else 1.0
-        units[i] = np.where(scale > 0, scale, fallback) * 10**-output._full_digits
-        with np.errstate(all="ignore"):
-            observed = max(observed, min(largest(np.nan_to_num(errors / units[i])), HOPELESS))
-    return Target(truth.references, units, observed)
+        fallback = output.max_abs_error if math.isfinite(output.max_abs_error) else 1.0
+        ceiling = 10**output._full_digits / 3
+        units[i] = (np.where(scale > 0, scale, fallback) * 10**-output._full_digits, ceiling)
+        observed = max(observed, min(10**output._digits_lost, ceiling))
+    has_wrong_nan = any(math.isinf(output.max_abs_error) for output in lost.values())
+    return Target(truth.references, units, observed, has_wrong_nan)
 
 
 class Programs:

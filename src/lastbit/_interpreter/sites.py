@@ -30,6 +30,11 @@ class Site:
         return str(self.equation.primitive.name)
 
     @property
+    def label(self) -> str:
+        """The primitive's name, or that of JAX's function where the site is a whole call."""
+        return _compat.jax_function_name(self.equation) or self.name
+
+    @property
     def key(self) -> tuple[int, ...]:
         """The same in every walk of one jaxpr."""
         return (*(self.caller.key if self.caller else ()), id(self.equation))

@@ -13,7 +13,8 @@ import numpy as np
 
 from lastbit._audit.blame import wording
 from lastbit._audit.blame.dataflow import Dataflow, members, union
-from lastbit._audit.blame.ledger import Ledger, Record
+from lastbit._audit.blame.ledger import Ledger
+from lastbit._audit.blame.observation import read
 from lastbit._audit.blame.search import Culprit, Group, Search
 from lastbit._audit.blame.shadow import Shadow
 from lastbit._audit.blame.suspects import ADDITIONS, PRODUCTS, Suspect
@@ -25,7 +26,6 @@ from lastbit._formats import FLOAT64
 from lastbit._interpreter.arithmetic import has_float_dtype
 from lastbit._words import Words
 
-HOPELESS = 1e40  # the error of a wrong NaN, infinity or integer, in unit roundoffs
 _MOST_FEEDERS = 4
 
 
@@ -34,24 +34,28 @@ class Target:
     """What an experiment is judged against: for each result, its reference and its tolerance."""
 
     references: list[list[Any]]
-    units: list[Any]  # the absolute error that counts as one unit roundoff; None to ignore it
+    # The absolute error that counts as one unit roundoff, and the count at which no digit is
+    # left, so that a NaN is no worse than any other such error. None ignores the result.
+    units: list[tuple[Any, Any] | None]
     observed: float  # the compiled function's own error
+    has_wrong_nan: bool
 
 
 def _distance(results: Sequence[Any], references: Any, units: Any) -> jax.Array:
     remaining, worst = iter(results), jnp.zeros(())
-    for exact, unit in zip(references, units, strict=True):
+    for exact, tolerance in zip(references, units, strict=True):
         values = [next(remaining) for _ in exact]
-        if unit is None:
+        if tolerance is None:
             continue
+        unit, ceiling = tolerance
         if isinstance(exact[0], Words):
             a, b = (functools.reduce(lambda x, y: x + y, words) for words in (values, exact))
             same = (a.head == b.head) | (jnp.isnan(a.head) & jnp.isnan(b.head))
             gap = jnp.abs((a - b).head)
             gap = jnp.where(gap == 0, 0, gap / unit)
-            errors = jnp.where(gap < HOPELESS, gap, jnp.where(same, 0, HOPELESS))
+            errors = jnp.where(gap < ceiling, gap, jnp.where(same, 0, ceiling))
         else:
-            errors = (values[0] != exact[0]) * HOPELESS
+            errors = (values[0] != exact[0]) * ceiling
         worst = jnp.maximum(worst, jnp.max(errors, initial=0))
     return worst
 
@@ -100,8 +104,8 @@ class Inquiry:
         step("following the error through the program", 0.3)
         table, histories = jax.device_get(self._observe(*arrays))
         suspects = [
-            Suspect(number, site, Record(*row), self._flow.operands[number])
-            for number, (site, row) in enumerate(zip(self._sites, table.tolist(), strict=True))
+            Suspect(number, site, read(site, row), self._flow.operands[number])
+            for number, (site, row) in enumerate(zip(self._sites, table, strict=True))
         ]
         ran = [suspect for suspect in suspects if suspect.record.runs]
         count = itertools.count()
@@ -120,7 +124,9 @@ class Inquiry:
         if not culprits and ran:
             culprits, rest = [self._by_elimination(ran, target.observed)], 0.0
         whole = sum(culprit.error for culprit in culprits) + rest
-        findings = [self._finding(c, c.error / whole if whole else 1.0, suspects) for c in culprits]
+        findings = [
+            self._finding(c, c.error / whole if whole else 1.0, suspects, target) for c in culprits
+        ]
         return {
             "findings": _merged(findings),
             "tensors": tuple(self._tensor(s) for s in ran if has_float_dtype(s.site.out_avals[0])),
@@ -154,7 +160,9 @@ class Inquiry:
             return "inaccurate primitive"
         return suspect.kind
 
-    def _finding(self, culprit: Culprit, share: float, suspects: Sequence[Suspect]) -> Finding:
+    def _finding(
+        self, culprit: Culprit, share: float, suspects: Sequence[Suspect], target: Target
+    ) -> Finding:
         suspect, kind = culprit.group.worst, self._kind(culprit)
         number, record = suspect.number, suspect.record
         location, library = self._locations[number], self._libraries[number]
@@ -165,7 +173,9 @@ class Inquiry:
         detail = wording.detail(kind, suspect)
         if culprit.by_compiler == "unconfirmed":
             detail = wording.UNCONFIRMED
-        elif kind != "nan" and (later := self._first_nan(culprit, suspects)):
+        elif (
+            target.has_wrong_nan and kind != "nan" and (later := self._first_nan(culprit, suspects))
+        ):
             line = self._locations[later.number].line
             detail += f" The first {later.result.value} follows on line {line}."
         return Finding(
@@ -175,7 +185,7 @@ class Inquiry:
             advice=wording.advice(kind, suspect, nearby, library),
             location=location,
             library=library[0] if library else None,
-            primitive=suspect.site.name,
+            primitive=suspect.site.label,
             dtype=suspect.dtype.name,
             backward=self._backward[number],
             digits_before=self._digits_before(kind, suspect),
@@ -192,8 +202,6 @@ class Inquiry:
         return _digits(0 if carried else suspect.record.error_before, unit)
 
     def _first_nan(self, culprit: Culprit, suspects: Sequence[Suspect]) -> Suspect | None:
-        if culprit.error < HOPELESS:
-            return None
         later = (suspects[site] for site in self._flow.downstream(culprit.group.sites))
         return next((suspect for suspect in later if suspect.kind == "nan"), None)
 
@@ -210,12 +218,12 @@ class Inquiry:
         record, number = suspect.record, suspect.number
         return Tensor(
             location=self._locations[number],
-            primitive=suspect.site.name,
+            primitive=suspect.site.label,
             dtype=suspect.site.out_avals[0].dtype.name,
             shape=tuple(suspect.site.out_avals[0].shape),
             backward=self._backward[number],
             digits_lost=math.log10(max(record.error / suspect.unit, 1)),
-            smallest=1 / record.inverse_smallest if record.inverse_smallest else math.inf,
+            smallest=record.smallest,
             largest=record.largest,
         )
 

@@ -1,51 +1,20 @@
 """The records of the shadow run, a row for each site, and their way out of control flow."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from lastbit._audit.blame.observation import COLUMNS, merge
 from lastbit._interpreter.notes import Notes
 from lastbit._interpreter.sites import Site
 
 T = TypeVar("T")
 Key = tuple[int, ...]
 
-
-class Record(NamedTuple):
-    """Errors are relative, and at most 1. A site that runs many times keeps its worst."""
-
-    # From the run and the element with the highest score:
-    score: Any
-    first_value: Any
-    first_accurate: Any
-    second_value: Any
-    second_accurate: Any
-    value: Any
-    accurate: Any
-    error_before: Any
-    error_after: Any
-    # The largest of any run:
-    gain: Any  # the factor by which the error grew, normwise
-    element_gain: Any  # and at the worst element
-    error: Any
-    largest: Any
-    inverse_smallest: Any
-    flipped: Any  # 1 if an integer or boolean result differs from the reference's
-    # The sum:
-    runs: Any
-
-
-_COLUMNS = np.arange(len(Record._fields))
-_TOGETHER, _SUMMED = _COLUMNS < Record._fields.index("gain"), _COLUMNS == _COLUMNS[-1]
 _MOMENTS = 96  # at which a loop's error is kept: four for each doubling of its steps
-
-
-def merge(a: Array, b: Array) -> Array:
-    worse = jnp.where(b[..., :1] > a[..., :1], b, a)
-    return jnp.where(_TOGETHER, worse, jnp.where(_SUMMED, a + b, jnp.maximum(a, b)))
 
 
 class Ledger(Notes):
@@ -86,12 +55,12 @@ class Ledger(Notes):
         page[number] = merge(page[number], row) if number in page else row
 
     def _table(self, key: Key, page: dict[int, Array]) -> Array:
-        nothing = jnp.zeros(len(_COLUMNS))
+        nothing = jnp.zeros(COLUMNS)
         rows = [page.get(number, nothing) for number in self._inside.get(key, ())]
-        return jnp.stack(rows) if rows else jnp.zeros((0, len(_COLUMNS)))
+        return jnp.stack(rows) if rows else jnp.zeros((0, COLUMNS))
 
     def blank(self, site: Site) -> Any:
-        notes = {"table": jnp.zeros((len(self._inside.get(site.key, ())), len(_COLUMNS)))}
+        notes = {"table": jnp.zeros((len(self._inside.get(site.key, ())), COLUMNS))}
         if site.name in ("scan", "while") and len(self._pages) == 1:
             notes |= {"steps": jnp.zeros(()), "history": jnp.zeros((_MOMENTS, 2))}
         return notes

@@ -49,7 +49,8 @@ class Search:
         """The culprits, and the error that they leave unexplained."""
         pool = self._groups
         whole = rest = self._error(pool)
-        if whole < observed / 8:  # the program as written does not lose what the compiled one does
+        # The program as written may not lose what the compiled one does.
+        if whole < max(min(observed / 8, 10), observed / 300):
             sums = [
                 replace(g, sites=g.sites & contractible) for g in pool if g.sites & contractible
             ]
@@ -91,11 +92,13 @@ class Search:
     def _root_cause(self, group: Group, pool: Sequence[Group]) -> Group:
         """Whom to name for a costly site: where its operand was spoilt, or its error magnified."""
         kind, error = group.worst.kind, self._error([group])
-        if kind in OUT_OF_RANGE or (group.worst.magnifies and kind != "nan"):
+        if group.worst.magnifies and kind not in OUT_OF_RANGE | {"nan"}:
             return group
         before = union(1 << site for site in self._flow.upstream(group.sites))
         after = union(1 << site for site in self._flow.downstream(group.sites))
         origins = [g for g in pool if g.sites & before and g.worst.kind in OUT_OF_RANGE]
+        if kind in OUT_OF_RANGE:
+            return next((g for g in origins[:2] if self._error([g]) >= error / 3), group)
         direct = union(group.worst.sources)
         origins += [g for g in pool if g.sites & direct and g.worst.kind == "narrowing cast"]
         if kind == "nan":

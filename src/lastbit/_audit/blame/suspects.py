@@ -6,10 +6,9 @@ from functools import cached_property
 
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Literal
 
 from lastbit import _compat
-from lastbit._audit.blame.ledger import Record
+from lastbit._audit.blame.observation import Record, shown_operands
 from lastbit._audit.findings import Element
 from lastbit._formats import precision, real_dtype
 from lastbit._interpreter.arithmetic import has_float_dtype
@@ -29,26 +28,12 @@ _STEPS = frozenset({"floor", "ceil", "round", "sign"})
 _MAGNIFIES = 6  # the factor from which an error's growth counts as a loss of its own
 
 
-def _relative(element: Element) -> float:
-    if element.value == element.accurate or math.isnan(element.accurate):
-        return 0.0
-    gap = abs(element.value - element.accurate)
-    return gap / abs(element.accurate) if gap < abs(element.accurate) else 1.0
-
-
 @dataclass(frozen=True)
 class Suspect:
     number: int
     site: Site
     record: Record
     sources: list[int]  # for each operand, the sites that made it
-
-    @cached_property
-    def _floats(self) -> list[int]:
-        avals = self.site.in_avals
-        return [
-            i for i, aval in enumerate(avals) if has_float_dtype(aval) and math.prod(aval.shape)
-        ]
 
     @cached_property
     def dtype(self) -> np.dtype:
@@ -59,15 +44,13 @@ class Suspect:
     def unit(self) -> float:
         return 2.0 ** -precision(self.dtype)
 
-    @cached_property
+    @property
     def operands(self) -> tuple[Element, ...]:
-        r = self.record
-        both = Element(r.first_value, r.first_accurate), Element(r.second_value, r.second_accurate)
-        return both[: len(self._floats)]
+        return self.record.operands
 
     @property
     def result(self) -> Element:
-        return Element(self.record.value, self.record.accurate)
+        return self.record.result
 
     @cached_property
     def is_elementwise(self) -> bool:
@@ -84,7 +67,7 @@ class Suspect:
 
     @property
     def gain(self) -> float:
-        return float(max(self.record.gain, self.record.element_gain * self.is_elementwise))
+        return max(self.record.gain, self.record.element_gain)
 
     @property
     def magnifies(self) -> bool:
@@ -93,19 +76,19 @@ class Suspect:
     @cached_property
     def damaged_constant(self) -> Element | None:
         """A constant that the dtype could not hold, or whose rounding alone this site magnifies."""
-        pairs = list(zip(self._floats, self.operands, strict=False))
-        invars = self.site.equation.invars
-        if self.site.name in CASTS and invars[0].aval.weak_type and not self.sources[0]:
-            pairs = [(0, self.result)]
-        for position, element in pairs:
-            error = _relative(element)
+        record, name, invars = self.record, self.site.name, self.site.equation.invars
+        shown = list(
+            zip(shown_operands(self.site), self.operands, record.operand_errors, strict=True)
+        )
+        if name in CASTS and invars[0].aval.weak_type and not self.sources[0]:
+            shown = [(0, self.result, record.error_after)]
+        inexact = [item for item in shown if item[2]]
+        sensitive = self.gain >= _MAGNIFIES and name not in ADDITIONS | PRODUCTS | {"div"}
+        for position, element, error in inexact:
             # Inputs are exact, so an inexact operand that no site made is a literal.
-            if error and (isinstance(invars[position], Literal) or not self.sources[position]):
-                alone = all(other is element or not _relative(other) for _, other in pairs)
+            if not self.sources[position]:
                 ruined = error > 2 * self.unit or abs(element.value) == 1
-                if ruined or (
-                    alone and self.gain >= _MAGNIFIES and self.site.name not in ADDITIONS
-                ):
+                if ruined or (sensitive and len(inexact) == 1):
                     return element
         return None
 
@@ -115,17 +98,17 @@ class Suspect:
         is_own = record.error_after > 4 * record.error_before
         if self.damaged_constant:
             return "constant"
-        is_discrete = not any(map(has_float_dtype, self.site.out_avals)) or name in (
-            "sort",
-            "top_k",
-        )
-        if (record.flipped and is_discrete) or (name in _STEPS and is_own):
+        reorders = name in ("sort", "top_k") and record.error > 100 * record.error_before
+        is_discrete = not any(map(has_float_dtype, self.site.out_avals)) or reorders
+        if (record.error and is_discrete) or (name in _STEPS and is_own):
             return "comparison"
-        if not math.isfinite(record.value) and math.isfinite(record.accurate):
+        if not math.isfinite(self.result.value) and math.isfinite(self.result.accurate):
             if all(math.isfinite(x.value) for x in self.operands):
-                inside_a_sum = name in SUMS and math.isinf(record.value)
+                inside_a_sum = name in SUMS and math.isinf(self.result.value)
                 return (
-                    "overflow" if abs(record.accurate) > float(info.max) or inside_a_sum else "nan"
+                    "overflow"
+                    if abs(self.result.accurate) > float(info.max) or inside_a_sum
+                    else "nan"
                 )
         tiny = float(info.tiny)
         if is_own and record.error_after > 4 * self.unit and name not in SUMS | ADDITIONS:
@@ -136,7 +119,7 @@ class Suspect:
         if name in CASTS:
             return "narrowing cast"
         if name in SUMS:
-            terms = [abs(x.accurate) for x in self.operands]
+            terms = record.operand_sizes
             term = (
                 math.prod(terms)
                 if name in ("dot_general", "conv_general_dilated")
@@ -152,8 +135,7 @@ class Suspect:
     def suspicion(self) -> float:
         """In digits, more or less. It only orders the search."""
         record, kind = self.record, self.kind
-        weight = 0.25 if self.is_elementwise else 0.02
-        score = math.log10(max(record.gain, 1)) + weight * math.log10(max(record.element_gain, 1))
+        score = math.log10(max(record.gain, 1)) + math.log10(max(record.element_gain, 1)) / 4
         score += {"comparison": 1.5, "narrowing cast": 0.5, "accumulation": 0.3}.get(kind, 0)
         if kind in OUT_OF_RANGE:
             score += 2

@@ -8,11 +8,10 @@ from jax import Array
 
 from lastbit import _compat
 from lastbit._audit.blame.ledger import Key
-from lastbit._audit.blame.shadow import as_traced
+from lastbit._audit.blame.shadow import as_traced, narrowed, widened
 from lastbit._interpreter.arithmetic import Call, Value
 from lastbit._transforms.reference import Reference
 from lastbit._words import Words, loops, order
-from lastbit._words.subnormals import from_float64
 
 OFF, ON, CONTRACTED = range(3)
 
@@ -46,8 +45,8 @@ class Switched(Reference):
         (narrow,) = on(operands)
         if number in self.products:
             other = 1 - self.products[number]
-            rounded = reference.enter(
-                from_float64(operands[other], call.site.in_avals[other].dtype)
+            rounded = widened(
+                narrowed(operands[other], call.site.in_avals[other].dtype), self.words
             )
             operands[other] = order.where(mode == CONTRACTED, rounded, operands[other])
         (wide,) = off(operands)

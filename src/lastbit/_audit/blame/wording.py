@@ -17,7 +17,7 @@ def _wider(suspect: Suspect) -> str:
 
 
 def detail(kind: str, suspect: Suspect) -> str:
-    name, dtype, result = suspect.site.name, suspect.dtype, suspect.result
+    name, dtype, result = suspect.site.label, suspect.dtype, suspect.result
     info, constant = jnp.finfo(dtype), suspect.damaged_constant
     if kind == "constant" and constant:
         return f"The constant {constant.accurate:.9g} is {constant.value:.9g} in {dtype}."
@@ -84,7 +84,7 @@ def _cancellation(suspect: Suspect, feeders: list[set[str]], functions: str) -> 
 
 
 def advice(kind: str, suspect: Suspect, feeders: list[set[str]], library: list[Location]) -> str:
-    name, wider = suspect.site.name, _wider(suspect)
+    name, wider = suspect.site.label, _wider(suspect)
     functions = " ".join(frame.function for frame in library)
     if kind == "cancellation":
         if "_compute_stats" in functions:
