@@ -142,6 +142,7 @@ def test_a_missing_script(tmp_path):
     assert done.stderr == "lastbit: Cannot read absent\\x1b.py: No such file or directory.\n"
 
 
+@pytest.mark.slow
 def test_the_demo_names_its_guilty_line(tmp_path):
     done = lastbit_run("--html", "demo.html", EXAMPLES / "train.py", cwd=tmp_path)
     assert rows(done.stderr)["train_step"][2] == "bfloat16" and "\x1b" not in done.stderr
