@@ -34,7 +34,7 @@ def status(name: str) -> str:
         return "no floats"
     if name in AS_TRACED:
         return "plain dtype"
-    if name in control.CONTROL:
+    if name in control.CONTROL or name in ("get", "swap"):  # refs become values first
         return "interpreted"
     if name in movement.MOVES | movement.IDENTITIES | {"gather", "select_n", "scatter"}:
         return "moves words"

@@ -42,7 +42,7 @@ class Finding:
         library: the library's frame beneath it, if the loss is inside a library call.
         backward: whether autodiff made the operation, for the backward pass.
         digits_before, digits_after: correct digits of its worst operand, and of its result.
-        operands, result: at the worst element. A sum shows its largest term.
+        operands, result: at the worst element. A sum shows its term with the largest error.
         fed_by: the lines whose rounding it magnified, nearest first.
     """
 

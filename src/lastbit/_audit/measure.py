@@ -61,7 +61,7 @@ def _histogram(ulps: np.ndarray) -> tuple[int, ...]:
     infinite = np.count_nonzero(np.isinf(ulps))
     counts[1025] -= infinite
     counts[_BINS - 1] = counts[_BINS - 1 :].sum()
-    return (*np.trim_zeros(counts[:_BINS], "b").tolist(), infinite)
+    return (*np.trim_zeros(counts[:_BINS], "b").tolist(), int(infinite))
 
 
 def has_lost_digits(output: Output) -> bool:

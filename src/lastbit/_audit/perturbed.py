@@ -1,4 +1,4 @@
-"""The reference with its rounding errors exaggerated, which is how it checks itself.
+"""The multi-word reference with its rounding errors exaggerated, to check itself.
 
 Each inexact result moves by up to `AMPLITUDE` unit roundoffs, as in the stochastic
 arithmetic of Vignes (1993). Exact operations do not move, and the amount is a hash
@@ -21,7 +21,7 @@ from lastbit._interpreter.walk import CALLBACKS, CARRIER_NAME, is_sampler
 from lastbit._transforms.reference import Reference
 from lastbit._words import Words, order
 from lastbit._words.container import make_complex
-from lastbit._words.error_free import to_bits, two_product
+from lastbit._words.error_free import to_bits
 
 AMPLITUDE = 512
 
@@ -37,6 +37,14 @@ _LEAVES_THE_RANGE = frozenset(
     "cosh div erfc exp exp2 expm1 integer_pow mul pow reduce_prod sinh square".split()
 )
 _LIMITS = np.finfo(np.float64)
+
+
+def rounds(call: Call) -> bool:
+    """Whether a site's float results can be inexact."""
+    floats, name = [x for x in call.operands if isinstance(x, Words)], call.site.label
+    if not floats or not any(call.out_formats) or is_sampler(call.site):
+        return False
+    return name not in _EXACT or (name == "abs" and floats[0].is_complex)
 
 
 def fingerprint(x: Value) -> Array:
@@ -82,15 +90,12 @@ def _is_tame(x: Words) -> Array:
 
 
 def _product_is_exact(a: Words, b: Words) -> Any:
-    if a.count == 1:
-        return two_product(a.head, b.head)[1] == 0
     halves = _has_no_tail(a, a.count // 2) & _has_no_tail(b, a.count // 2)
     return halves | _is_short(a, 1) | _is_short(b, 1)
 
 
 def _factors_exactly(whole: Words, a: Words, b: Words) -> Any:
-    again = Words([a.head * b.head], 1) if a.count == 1 else a * b
-    return _product_is_exact(a, b) & order.equal(again, whole)
+    return _product_is_exact(a, b) & order.equal(a * b, whole)
 
 
 def _is_exact(name: str, operands: Sequence[Words], result: Words) -> Any:
@@ -123,14 +128,13 @@ class Perturbed(Reference):
         name = site.label
         if name == CARRIER_NAME:
             return compute(call)
-        floats = [x for x in call.operands if isinstance(x, Words)]
         exact = functools.partial(call.under, Reference(self.words))
-        rounds = name not in _EXACT or (name == "abs" and floats[0].is_complex)
-        if not (rounds and floats and any(call.out_formats)) or is_sampler(site):
+        if not rounds(call):
             return compute(exact(call.operands))
+        floats = [x for x in call.operands if isinstance(x, Words)]
         if _compat.is_elementwise(site.equation):
             (result,) = compute(exact(call.operands))
-            return [self._in_range(name, floats, self._elementwise(call, floats, result))]
+            return [self.in_range(name, floats, self._elementwise(call, floats, result))]
         if name == "reduce_sum" and not floats[0].is_complex:
             return [self._sum(floats[0], call.params["axes"], *compute(exact(call.operands)))]
         # A stable algorithm's error is that of moving its operands.
@@ -142,7 +146,7 @@ class Perturbed(Reference):
                 seed += marks.sum(dtype=np.uint32)
         size = jnp.where(seed == 0, 0, self._size)
         return [
-            self._in_range(name, [], nudge(x, size, fingerprint(x) + seed))
+            self.in_range(name, [], nudge(x, size, fingerprint(x) + seed))
             if isinstance(x, Words)
             else x
             for x in compute(exact(operands))
@@ -163,14 +167,12 @@ class Perturbed(Reference):
     def _sum(self, x: Words, axes: Sequence[int], result: Words) -> Words:
         sizes, axes = jnp.abs(x.head), tuple(axes)
         whole = sizes.sum(axes, keepdims=True)
-        if x.count == 1:  # exact if every term is a multiple of the total's last place
-            fits = (sizes + whole) - whole == sizes
-        else:
-            fits = _has_no_tail(x) & ((sizes == 0) | (sizes > whole * 2.0 ** (56 - 53 * x.count)))
+        # The sum is exact if no term's last place is below the total's.
+        fits = _has_no_tail(x) & ((sizes == 0) | (sizes > whole * 2.0 ** (56 - 53 * x.count)))
         size = jnp.where(jnp.all(fits, axes), 0, self._size)
         return nudge(result, size, fingerprint(x).sum(axes, np.uint32), whole.reshape(result.shape))
 
-    def _in_range(self, name: str, operands: Sequence[Words], result: Words) -> Words:
+    def in_range(self, name: str, operands: Sequence[Words], result: Words) -> Words:
         """Stop at the ends of float64's range, so that a result that depends on them moves."""
         if name not in _LEAVES_THE_RANGE or result.is_complex:
             return result

@@ -10,6 +10,7 @@ import numpy as np
 from lastbit._audit.experiment import Subject, compiled
 from lastbit._audit.leaves import distance, identical, largest, reference_terms, sizes_of
 from lastbit._audit.perturbed import AMPLITUDE, Perturbed, fingerprint, nudge
+from lastbit._audit.shaken import Shaken, shake_alone
 from lastbit._formats import FLOAT64, precision, real_dtype
 from lastbit._interpreter.errors import UnsupportedPrimitiveError
 from lastbit._transforms.reference import words_needed
@@ -58,12 +59,15 @@ class Referee:
         return [[next(flat) for _ in range(result.words)] for result in self._results]
 
     def _interpret(self, words: int, perturbed: Any, move_inputs: Any, *arrays: Any) -> Any:
-        arithmetic, subject = Perturbed(words, perturbed), self._subject
+        arithmetic, subject = (Shaken if words == 1 else Perturbed)(words, perturbed), self._subject
         operands = [arithmetic.enter(x) for x in arrays]
         for i in range(len(subject.constants), len(operands)):
             if isinstance(x := operands[i], Words):
-                unit = 2.0 ** -precision(subject.jaxpr.in_avals[i].dtype)
-                operands[i] = nudge(x, jnp.where(move_inputs, unit, 0), fingerprint(x))
+                bits = precision(subject.jaxpr.in_avals[i].dtype)
+                if words == 1:
+                    operands[i] = shake_alone(x, move_inputs, max(53 - bits, 1))
+                else:
+                    operands[i] = nudge(x, jnp.where(move_inputs, 2.0**-bits, 0), fingerprint(x))
         return subject.interpret(arithmetic, operands)
 
     def settle(

@@ -53,7 +53,7 @@ class Dataflow:
         if key in self._numbers:
             self.operands[self._numbers[key]] = sources
             return [1 << self._numbers[key]] * count
-        body = inlined_body(equation) or self._expansions.get(id(equation))
+        body: Any = inlined_body(equation) or self._expansions.get(id(equation))
         if name in ("shard_map", "scan"):
             body = _compat.closed(equation.params["jaxpr"])
         if name == "scan":

@@ -88,7 +88,13 @@ def _scan(rank: Array, gap: Array, shown: Sequence[Compared]) -> tuple[list[Any]
     words, elements = iter(found), [key]
     for x in shown:
         elements += [next(words) if i < len(x) else 0.0 for i in range(3)]
-    return elements, [largest_gap, largest, 1 / smallest]
+    # A reduction of one element hands it back untouched.
+    inverse = jnp.where(smallest == 0, 0, 1 / jnp.abs(smallest))
+    return elements, [
+        from_bits(to_bits(largest_gap) & _GAP_BITS, FLOAT64),
+        _finite_size(largest),
+        inverse,
+    ]
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4))

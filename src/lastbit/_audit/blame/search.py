@@ -98,7 +98,7 @@ class Search:
         after = union(1 << site for site in self._flow.downstream(group.sites))
         origins = [g for g in pool if g.sites & before and g.worst.kind in OUT_OF_RANGE]
         if kind in OUT_OF_RANGE:
-            return next((g for g in origins[:2] if self._error([g]) >= error / 3), group)
+            return next((g for g in origins[:2] if self._error([g]) >= error / 10), group)
         direct = union(group.worst.sources)
         origins += [g for g in pool if g.sites & direct and g.worst.kind == "narrowing cast"]
         if kind == "nan":
