@@ -238,7 +238,10 @@ _WRITTEN: dict[int, tuple[Any, complex]] = {}  # by the id of a literal that is 
 
 @functools.cache
 def record_literals() -> None:
-    """From now on, remember each Python number that tracing rounds into a literal."""
+    """From now on, remember each Python number that tracing rounds into a literal.
+
+    This changes no computation. Nor does keeping the lines of backward rules, which it starts too.
+    """
     fold = pe.const_fold_rules[lax.convert_element_type_p]
 
     def fold_and_record(constants: Any, *rest: Any) -> Any:
@@ -249,6 +252,26 @@ def record_literals() -> None:
         return results
 
     pe.const_fold_rules[lax.convert_element_type_p] = fold_and_record
+    _keep_lines_of_backward_rules()
+
+
+def _keep_lines_of_backward_rules() -> None:
+    """JAX gives all that a `custom_vjp` backward rule does the traceback of the forward call."""
+    rules = (
+        ad.fancy_transposes if ad.custom_lin_p in ad.fancy_transposes else ad.primitive_transposes
+    )
+    transpose = rules[ad.custom_lin_p]
+
+    def with_own_lines(*args: Any, **params: Any) -> Any:
+        state = source_info_util._source_info_context
+        outer = state.context
+        state.context = source_info_util.SourceInfo(None, outer.name_stack)
+        try:
+            return transpose(*args, **params)
+        finally:
+            state.context = outer
+
+    rules[ad.custom_lin_p] = with_own_lines
 
 
 def as_written(literal: Any) -> complex | None:

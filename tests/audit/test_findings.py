@@ -118,6 +118,50 @@ def contraction(a, one):
     return 1 + jnp.sqrt(difference)
 
 
+@fault("narrowing cast", "wider dtype", bf16(1))
+def positions(frequency):
+    position = jnp.arange(2048).astype(frequency.dtype)  # here
+    return jnp.sin(position * frequency)
+
+
+@fault("cancellation", "cancel", f32(1e6), f32(1.001e6))
+def in_two_steps(k, rate):
+    first = k * jnp.log(rate)
+    second = first - jax.lax.lgamma(k + 1)
+    return second - rate  # here
+
+
+@jax.custom_vjp
+def softplus(x):
+    return jnp.logaddexp(x, 0)
+
+
+def softplus_backward(x, cotangent):
+    grown = jnp.exp(x)
+    return (cotangent * grown / (1 + grown),)
+
+
+softplus.defvjp(lambda x: (softplus(x), x), softplus_backward)
+
+
+def test_a_fault_in_a_backward_rule_is_named_there():
+    (finding,) = lb.audit(jax.grad(softplus))(100.0).findings
+    assert (finding.kind, finding.source, finding.backward) == (
+        "overflow",
+        "grown = jnp.exp(x)",
+        True,
+    )
+
+
+def test_a_harmless_constant_after_an_overflow_is_not_blamed():
+    report = lb.audit(lambda x: x * lax.rsqrt(x * x + 1e-6))(f16([300, 400]))
+    assert [finding.kind for finding in report.findings] == ["overflow"]
+
+
+def test_a_nan_that_the_reference_shares_is_mentioned():
+    assert "NaN in the reference too" in str(lb.audit(jnp.sqrt)(-1.0))
+
+
 def versine(x):
     cosine = jnp.cos(x)
     return (1 - cosine) / x  # here

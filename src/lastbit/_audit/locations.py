@@ -19,7 +19,7 @@ _PLUMBING = """
     /_src/numpy/array_methods.py /_src/numpy/util.py /_src/custom_derivatives.py /_src/util.py
     /_src/numpy/reductions.py /_src/numpy/indexing.py /_src/numpy/lax_numpy.py /_src/ops/scatter.py
     /_src/numpy/tensor_contractions.py /_src/numpy/einsum.py /_src/numpy/vectorize.py
-    /_src/ad_ /_src/shard_map.py /_src/flattree.py /_src/hijax.py /_src/stages.py
+    /_src/tree /_src/ad_ /_src/shard_map.py /_src/flattree.py /_src/hijax.py /_src/stages.py
 """.split()
 
 

@@ -49,6 +49,7 @@ def _measure_leaf(leaf: Leaf, sizes: np.ndarray, overall: float, elementwise: bo
         _normwise_digits=normwise,
         _elementwise_digits=by_element,
         _borrows_scale=borrows_scale,
+        _reference_has_nan=bool(np.isnan(leaf.reference[0]).any()),
         _ulp_counts=_histogram(ulps),
     )
 

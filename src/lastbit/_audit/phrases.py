@@ -133,6 +133,11 @@ def notes(report: Report) -> list[str]:
         if output._borrows_scale
     ]
     lines += [
+        f"result{output.path} has a NaN in the reference too, so rounding is not its cause."
+        for output in report.outputs
+        if output._reference_has_nan
+    ]
+    lines += [
         f"result{path} is not a float, and rounding changed it." for path in report._differing
     ]
     if len(lines) > _MOST_OUTPUTS:

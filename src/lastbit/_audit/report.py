@@ -27,6 +27,7 @@ class Output:
     _borrows_scale: bool = field(repr=False)
     # Elements by error in ulps: up to 1/2, 1, 2, 4 and so on; the last counts NaNs and infinities.
     _ulp_counts: tuple[int, ...] = field(repr=False, default=())
+    _reference_has_nan: bool = field(repr=False, default=False)
 
     @property
     def _digits_lost(self) -> float:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from lastbit._audit.blame.dataflow import Dataflow, union
-from lastbit._audit.blame.suspects import OUT_OF_RANGE, Suspect
+from lastbit._audit.blame.suspects import ADDITIONS, OUT_OF_RANGE, SUMS, Suspect
 from lastbit._audit.blame.switches import CONTRACTED, ON
 
 _MOST_FINDINGS = 5
@@ -92,9 +92,13 @@ class Search:
     def _root_cause(self, group: Group, pool: Sequence[Group]) -> Group:
         """Whom to name for a costly site: where its operand was spoilt, or its error magnified."""
         kind, error = group.worst.kind, self._error([group])
-        if group.worst.magnifies and kind not in OUT_OF_RANGE | {"nan"}:
-            return group
         before = union(1 << site for site in self._flow.upstream(group.sites))
+        if group.worst.magnifies and kind not in OUT_OF_RANGE | {"nan"}:
+            if kind != "cancellation" or group.worst.site.name in ADDITIONS | SUMS:
+                return group
+            # A sensitive function cannot be rewritten: the fault is a cast that spoilt its operand.
+            casts = [g for g in pool if g.sites & before and g.worst.is_written_cast]
+            return next((g for g in casts[:2] if self._error([g]) >= error / 2), group)
         after = union(1 << site for site in self._flow.downstream(group.sites))
         origins = [g for g in pool if g.sites & before and g.worst.kind in OUT_OF_RANGE]
         if kind in OUT_OF_RANGE:
@@ -105,7 +109,8 @@ class Search:
             origins += [g for g in pool if g.sites & before and g.worst.magnifies]
         later = [g for g in pool if g.sites & after and g.worst.magnifies and kind != "nan"]
         for candidate in origins[:2] + later[:2]:
-            if self._error([candidate]) >= error / 10:
+            # Of a cancellation in two steps, the last magnifies the first's error beyond its own.
+            if self._error([candidate]) >= error / (100 if candidate.worst.gain > 300 else 10):
                 return candidate
         # A decision may flip only on the error of many roundings, which its own switch lacks.
         flips = [g for g in later if g.worst.kind == "comparison"]

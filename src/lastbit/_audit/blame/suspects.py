@@ -66,6 +66,13 @@ class Suspect:
         return floats and not source.weak_type and source.dtype.itemsize < target.dtype.itemsize
 
     @property
+    def is_written_cast(self) -> bool:
+        """A narrowing cast, other than the one with which JAX ends a sum of 16-bit floats."""
+        if self.kind != "narrowing cast":
+            return False
+        return not any(f.file_name.endswith("reductions.py") for f in self.site.all_frames())
+
+    @property
     def gain(self) -> float:
         return max(self.record.gain, self.record.element_gain)
 
@@ -87,7 +94,8 @@ class Suspect:
         for position, element, error in inexact:
             # Inputs are exact, so an inexact operand that no site made is a literal.
             if not self.sources[position]:
-                ruined = error > 2 * self.unit or abs(element.value) == 1
+                matters = record.error_after > 4 * record.error_before
+                ruined = (error > 2 * self.unit and matters) or abs(element.value) == 1
                 if ruined or (sensitive and len(inexact) == 1):
                     return element
         return None

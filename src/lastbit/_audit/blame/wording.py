@@ -56,7 +56,7 @@ def _cancellation(suspect: Suspect, feeders: list[set[str]], functions: str) -> 
         return "Near 1, get the angle from jnp.arctan2 of the sine and the cosine."
     if name in SUMS:
         return f"Centre the terms before the sum, or run it in {_wider(suspect)}."
-    if name not in ADDITIONS:
+    if name not in ADDITIONS and name != "one_minus_square":
         return f"Compute the operand of `{name}`, and `{name}` itself, in {_wider(suspect)}."
     if "exp" in direct and has_one:
         return "Use jnp.expm1(x) for exp(x) - 1."
@@ -64,7 +64,8 @@ def _cancellation(suspect: Suspect, feeders: list[set[str]], functions: str) -> 
         return "Use 2 * sin(x / 2)**2 for 1 - cos(x)."
     if near & {"erf", "erfc"} or "ndtr" in functions:
         return "Work in the other tail, with erfc, norm.sf or log_ndtr, where the values are small."
-    if direct & {"logistic", "tanh"} and has_one:
+    squares_tanh = "tanh" in near and direct <= PRODUCTS
+    if (direct & {"logistic", "tanh"} or squares_tanh) and has_one:
         return "Use sigmoid(-x) for 1 - sigmoid(x), and 1 / cosh(x)**2 for 1 - tanh(x)**2."
     if "lgamma" in near:
         return f"Large log-gamma terms cancel: use betaln, or compute them in {_wider(suspect)}."
@@ -95,7 +96,7 @@ def advice(kind: str, suspect: Suspect, feeders: list[set[str]], library: list[L
             return (
                 "Stay in logarithms, or subtract the maximum first: logsumexp, softmax, softplus."
             )
-        if name in ("reduce_prod", "cumprod"):
+        if name in ("reduce_prod", "cumprod") or (name == "mul" and suspect.record.runs > 8):
             return "Add logarithms in place of multiplying."
         roomier = "float32" if suspect.dtype == jnp.float16 else "float64"
         return f"Scale the values toward 1 first (by the largest, for a norm), or use {roomier}."
@@ -107,7 +108,8 @@ def advice(kind: str, suspect: Suspect, feeders: list[set[str]], library: list[L
         "inaccurate primitive": f"Run `{name}` in {wider}.",
         "nan": "Keep the operand inside the domain with a clip or an epsilon that the dtype can "
         f"hold, or compute it in {wider}.",
-        "constant": f"Do this step in {wider}, or choose a constant that {suspect.dtype} can hold.",
+        "constant": f"Keep this step, and the values that it updates, in {wider}; or choose a "
+        f"constant that {suspect.dtype} can hold.",
         "comparison": "Count with integers, or compare with a tolerance; otherwise compute the "
         f"operands in {wider}.",
         "compiler": "Do not rely on two products cancelling exactly: factor the difference, or "
