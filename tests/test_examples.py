@@ -9,6 +9,7 @@ def example(name):
     return runpy.run_path(str(Path(__file__).parents[1] / "examples" / f"{name}.py"))
 
 
+@pytest.mark.slow
 def test_the_gaussian_process_agrees_with_float64():
     results = example("gaussian_process")["main"]()
     np.testing.assert_allclose(results["pairs"], results["float64"], rtol=1e-5)

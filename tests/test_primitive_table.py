@@ -6,7 +6,8 @@ TOOL = runpy.run_path(str(Path(__file__).parents[1] / "tools" / "primitive_table
 
 
 def test_the_table_gives_each_primitive_its_status():
-    listed = dict(re.findall(r"^\| `([\w-]+)` \| ([^|]+) \|", TOOL["PAGE"].read_text(), re.M))
+    table = TOOL["PAGE"].read_text().partition(TOOL["MARK"])[2]
+    listed = dict(re.findall(r"^\| `([\w-]+)` \| ([^|]+) \|", table, re.M))
     assert listed == {name: TOOL["status"](name) for name in listed}
     with_rules = {name for name, _ in TOOL["RULES"] if not name.endswith("()")}
     assert with_rules <= set(listed)

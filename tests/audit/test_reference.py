@@ -46,7 +46,9 @@ def test_rumps_polynomial_needs_four_words():
         (lambda big, small: jnp.stack([big, 1, -big]).sum(), 1),
         (lambda big, small: jnp.stack([big, 1, -big]) @ jnp.ones(3), 1),
         (lambda big, small: ((1 + small) - (1 - small)) / small, 2),
-        (lambda big, small: (1 - jnp.cos(small)) / small**2, 0.5),
+        pytest.param(
+            lambda big, small: (1 - jnp.cos(small)) / small**2, 0.5, marks=pytest.mark.slow
+        ),
     ],
 )
 def test_a_term_that_float64_absorbs_too(fun, expected):

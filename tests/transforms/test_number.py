@@ -154,6 +154,7 @@ def test_a_gradient_has_both_words(dtype, fun, outer):
     assert error(slope, 3 * exact(x) ** 2 + 1) <= 15
 
 
+@pytest.mark.slow
 def test_the_class_inside_the_transform_has_four_words():
     def fun(x, y, z):
         return (DoubleDouble(x) + y + z - x - y).to_array(), DoubleDouble(x) + y + z

@@ -72,7 +72,7 @@ def test_small_values_survive_beside_a_large_one(name):
 
     expected = jax.jit(fun)(SMALL)
     np.testing.assert_array_equal(jax.jit(lb.doubledouble(shifted))(SMALL, BIG), expected)
-    report = lb.audit(shifted)(SMALL, BIG)
+    report = lb.audit(shifted, blame=False)(SMALL, BIG)
     np.testing.assert_array_equal(report.accurate, expected)
     assert report.digits < 1
 
@@ -125,8 +125,10 @@ def test_random_draws_are_those_of_plain_jax():
 
     key, x = jax.random.key(1), SMALL.ravel()
     expected = *jax.jit(fun)(key, x)[:2], jax.random.permutation(key, x)
-    jax.tree.map(np.testing.assert_array_equal, lb.doubledouble(fun)(key, x), expected)
-    jax.tree.map(np.testing.assert_array_equal, lb.audit(fun)(key, x).accurate, expected)
+    # XLA contracts a sampler's products or not, depending on what surrounds it.
+    same = functools.partial(np.testing.assert_allclose, rtol=1e-6)
+    jax.tree.map(same, lb.doubledouble(fun)(key, x), expected)
+    jax.tree.map(same, lb.audit(fun, blame=False)(key, x).accurate, expected)
 
 
 @pytest.mark.filterwarnings("error")

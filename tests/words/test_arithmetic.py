@@ -93,6 +93,17 @@ def test_chains_of_constants_are_not_merged(dtype):
         assert error(result, expected) <= 10
 
 
+@widths
+def test_constants_added_to_a_plain_array_are_not_merged(words):
+    x, big = np.float32([1, 1.2345678, 3e-5]), np.float32(2**30)
+    np.testing.assert_array_equal(lb.doubledouble(lambda x: x + big - big, words=words)(x), x)
+    np.testing.assert_array_equal(lb.doubledouble(lambda x: big - x - big, words=words)(x), -x)
+    c = random_numbers(np.random.default_rng(7), (), np.float32, words)
+    for y in (x, random_numbers(np.random.default_rng(8), 3, np.float32, words)):
+        assert error(jax.jit(lambda y: c + y)(y), exact(c) + exact(y)) <= bound(3, words)
+        assert error(jax.jit(lambda y: y * c)(y), exact(c) * exact(y)) <= bound(5, words)
+
+
 def test_a_product_from_outside_is_rounded_once(dtype):
     a, b, c = (x.hi for x in random_numbers(np.random.default_rng(5), (3, 300), dtype))
     add = lb.doubledouble(operator.add, keep_tail=True)

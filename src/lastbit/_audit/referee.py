@@ -65,7 +65,7 @@ class Referee:
             if isinstance(x := operands[i], Words):
                 bits = precision(subject.jaxpr.in_avals[i].dtype)
                 if words == 1:
-                    operands[i] = shake_alone(x, move_inputs, max(53 - bits, 1))
+                    operands[i] = shake_alone(x, move_inputs, max(53 - bits, 2))
                 else:
                     operands[i] = nudge(x, jnp.where(move_inputs, 2.0**-bits, 0), fingerprint(x))
         return subject.interpret(arithmetic, operands)

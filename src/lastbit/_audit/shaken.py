@@ -33,10 +33,11 @@ def _hash(x: Array) -> Array:
 
 
 def shake(x: Array, moves: Any, seed: Array, bits: int = 9) -> Array:
-    """`x` moved by up to 2**bits unit roundoffs, where it `moves` and is finite and nonzero."""
+    """`x` moved by about 2**bits unit roundoffs, where it `moves` and is finite and nonzero."""
     if jnp.iscomplexobj(x):
         return lax.complex(shake(x.real, moves, seed, bits), shake(x.imag, moves, ~seed, bits))
-    moved = from_bits(to_bits(x) + ((seed * _GOLDEN) >> (64 - bits) | 1), FLOAT64)
+    draw, least = (seed * _GOLDEN) >> (65 - bits), 1 << (bits - 2)
+    moved = from_bits(to_bits(x) + draw + jnp.where(draw < 0, -least, least), FLOAT64)
     return jnp.where(moves & (jnp.abs(x) * 0.5 < jnp.abs(x)), moved, x)
 
 

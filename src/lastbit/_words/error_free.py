@@ -12,7 +12,7 @@ def rounded(x: Array) -> Array:
     """`x`, with its rounding kept.
 
     XLA contracts a product into an FMA for one reader and rounds it for another,
-    merges constant factors, and skips a 16-bit rounding before an upcast. It does
+    merges constant factors and terms, and skips a 16-bit rounding before an upcast. It does
     none of these across a select, which costs no fusion.
     """
     return lax.select(x != x, lax.full_like(x, np.nan), x)

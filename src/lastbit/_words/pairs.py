@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax import Array
 
-from lastbit._words.error_free import product, quotient, settle, two_product, two_sum
+from lastbit._words.error_free import product, quotient, rounded, settle, two_product, two_sum
 
 Parts = Sequence[Array]
 
@@ -19,7 +19,7 @@ def add(x: Parts, y: Parts) -> Parts:
     head, error = two_sum(x[0], y[0])
     tails = [*x[1:], *y[1:]]
     if not tails:
-        return head, jnp.where(jnp.isfinite(head), error, 0)
+        return rounded(head), jnp.where(jnp.isfinite(head), error, 0)
     if len(tails) == 1:
         return settle(head, error + tails[0])
     tail, tail_error = two_sum(*tails)

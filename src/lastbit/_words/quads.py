@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from lastbit._words.error_free import fast_two_sum, product, two_product, two_sum
+from lastbit._words.error_free import fast_two_sum, product, rounded, two_product, two_sum
 
 Parts = Sequence[Array]
 
@@ -23,16 +23,21 @@ _ADDITION = (
 def _accumulate(x: Parts, y: Parts) -> Parts:
     # A wire that is known to be zero is absent.
     wires = dict(zip("aceg", x, strict=False)) | dict(zip("bdfh", y, strict=False))
+    given = [*x, *y]
     for first, gate, second in map(tuple, _ADDITION.split()):
         if second not in wires:
             continue
         if first not in wires:
             wires[first] = wires.pop(second)
-        elif gate == "+":
+            continue
+        may_be_constant = any(wires[name] is word for name in (first, second) for word in given)
+        if gate == "+":
             wires[first] = wires[first] + wires.pop(second)
         else:
-            transform = two_sum if gate == "=" else fast_two_sum
+            transform = two_sum if gate == "=" or may_be_constant else fast_two_sum
             wires[first], wires[second] = transform(wires[first], wires[second])
+        if may_be_constant:  # or XLA would turn (x + c) + d into x + (c + d)
+            wires[first] = rounded(wires[first])
     return jnp.broadcast_arrays(*(wires[name] for name in "abcd" if name in wires))
 
 

@@ -129,8 +129,9 @@ class Search:
         if worst.kind == "narrowing cast":  # its readers round the same value again
             readers = (g for g in self._groups if union(g.worst.sources) & group.sites)
             related |= union(g.sites for g in readers if not g.worst.magnifies)
+        repeats = {"nan"} | ({worst.kind} & {"overflow", "underflow"})
         return union(
             g.sites
             for g in self._groups
-            if g.sites & related and (g.worst.kind == "nan" or g.worst.suspicion < 1)
+            if g.sites & related and (g.worst.kind in repeats or g.worst.suspicion < 1)
         )
