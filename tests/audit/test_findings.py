@@ -280,6 +280,7 @@ def test_accurate_code_gets_no_finding(fun):
 def test_ill_conditioning_is_told_from_a_bad_algorithm():
     unstable = lb.audit(logarithm)(f32(3e-7))
     assert not unstable._diagnosis.ill_conditioned
+    assert not lb.audit(positions)(bf16(1))._diagnosis.ill_conditioned
     report = lb.audit(lambda x: jnp.sin(1000.1 * x))(f32(777.7))
     assert report._diagnosis.ill_conditioned
     assert "ill-conditioned" in str(report)

@@ -109,7 +109,7 @@ class Program:
             ]
             diagnosis = Diagnosis(WIDTH_NAMES[truth.words], truth.doubt, self._limits)
             lost = {i: output for i, output in outputs.items() if has_lost_digits(output)}
-            if lost:
+            if blame and lost:
                 diagnosis = replace(
                     diagnosis, **self._conditioning(arrays, truth, leaves, lost, elementwise)
                 )

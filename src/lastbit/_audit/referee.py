@@ -64,10 +64,13 @@ class Referee:
         for i in range(len(subject.constants), len(operands)):
             if isinstance(x := operands[i], Words):
                 bits = precision(subject.jaxpr.in_avals[i].dtype)
+                # A count was never rounded, and the program may need it whole.
+                size = jnp.abs(x.head)
+                moves = move_inputs & ((size != jnp.round(size)) | (size >= 2.0 ** (bits - 2)))
                 if words == 1:
-                    operands[i] = shake_alone(x, move_inputs, max(53 - bits, 2))
+                    operands[i] = shake_alone(x, moves, max(53 - bits, 2))
                 else:
-                    operands[i] = nudge(x, jnp.where(move_inputs, 2.0**-bits, 0), fingerprint(x))
+                    operands[i] = nudge(x, jnp.where(moves, 2.0**-bits, 0), fingerprint(x))
         return subject.interpret(arithmetic, operands)
 
     def settle(
