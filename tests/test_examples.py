@@ -16,6 +16,7 @@ def test_the_gaussian_process_agrees_with_float64():
     assert np.isnan(results["float32"][0])
 
 
+@pytest.mark.slow
 def test_the_orbit_keeps_its_energy():
     plain, paired = example("orbit")["main"]()
     assert paired < 1e-7 < 1e-5 < plain

@@ -26,6 +26,7 @@ def cancel(x, y):
     return x + y - x
 
 
+@pytest.mark.slow_except("bfloat16-8", "float32-24", "float64-53")
 @pytest.mark.parametrize(
     ("dtype", "bits"), [("bfloat16", 8), ("float16", 11), ("float32", 24), ("float64", 53)]
 )

@@ -153,6 +153,7 @@ def test_a_fault_in_a_backward_rule_is_named_there():
     )
 
 
+@pytest.mark.slow
 def test_a_harmless_constant_after_an_overflow_is_not_blamed():
     report = lb.audit(lambda x: x * lax.rsqrt(x * x + 1e-6))(f16([300, 400]))
     assert [finding.kind for finding in report.findings] == ["overflow"]
@@ -191,7 +192,7 @@ def test_the_first_finding_is_the_guilty_line(fun, args, kind, advice):
 
 
 def on_devices(x):
-    mesh = Mesh(np.array(jax.devices()), ("i",))
+    mesh = Mesh(np.array(jax.devices()[:4]), ("i",))
     return jax.shard_map(versine, mesh=mesh, in_specs=P("i"), out_specs=P("i"))(x)
 
 
@@ -286,6 +287,7 @@ def test_ill_conditioning_is_told_from_a_bad_algorithm():
     assert "ill-conditioned" in str(report)
 
 
+@pytest.mark.slow
 def test_experiments_grow_as_the_logarithm_of_the_sites(monkeypatch):
     counts, original = [], Search.culprits
 

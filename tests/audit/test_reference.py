@@ -21,6 +21,7 @@ def test_python_numbers_in_float64_get_a_wider_reference(x64):
     assert 0 < report.outputs[0].max_abs_error < 1e-32
 
 
+@pytest.mark.slow
 def test_a_small_leaf_beside_a_large_one_is_not_taken_for_zero():
     moments = lb.audit(lambda x: (x.mean(), jnp.mean(x * x) - x.mean() ** 2))
     assert moments(jnp.float32([1e4, 1e4 + 0.001])).digits == 0
@@ -32,6 +33,7 @@ def rump(a, b):
     )
 
 
+@pytest.mark.slow
 def test_rumps_polynomial_needs_four_words():
     report = lb.audit(rump, blame=False)(np.float32(77617), np.float32(33096))
     assert report.trusted

@@ -38,6 +38,7 @@ def rows(stderr):
     return {line[1]: re.split(r"  +", line[2]) for line in lines if line}
 
 
+@pytest.mark.slow
 def test_the_script_sees_what_python_shows_it():
     line = ("scripts/environment.py", "--help", "--every", "0", "--", "-x", "")
     plain, audited = python(*line, cwd=SCRIPTS.parent), lastbit_run(*line, cwd=SCRIPTS.parent)
@@ -127,6 +128,7 @@ def test_every_and_min_digits(tmp_path):
     assert done.returncode == 1 and "fewer than 7" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_failed_call_keeps_its_traceback_and_the_table(tmp_path):
     script = tmp_path / "drifts.py"
     script.write_text(DRIFTS)
@@ -151,6 +153,7 @@ def test_the_demo_names_its_guilty_line(tmp_path):
     assert "mean * mean</mark>" in (tmp_path / "demo.html").read_text("utf-8")
 
 
+@pytest.mark.slow
 def test_the_worst_call_is_saved_where_it_was_asked_for(tmp_path):
     (tmp_path / "moves.py").write_text(DRIFTS + "import os; os.chdir('..'); sys.exit(5)")
     done = lastbit_run("--every", 1, "--json", "out.json", "moves.py", cwd=tmp_path)
@@ -161,6 +164,7 @@ def test_the_worst_call_is_saved_where_it_was_asked_for(tmp_path):
     assert (report.value, report.accurate, report.findings[0].line) == (0, 1, 3)
 
 
+@pytest.mark.slow
 def test_an_audit_past_the_memory_limit_is_skipped(tmp_path):
     (tmp_path / "drifts.py").write_text(DRIFTS)
     done = lastbit_run("--max-bytes", 1, "--json", "out.json", "drifts.py", cwd=tmp_path)

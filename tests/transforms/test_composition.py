@@ -70,6 +70,9 @@ def test_plain_jax_misses():
             assert_right(jax.vmap(fun)(X), order)
 
 
+@pytest.mark.slow_except(
+    "grad-plain", "grad-scan", "grad-cond", "forward-jit", "forward-checkpoint"
+)
 @pytest.mark.parametrize("name", PROGRAMS)
 @pytest.mark.parametrize("differentiate", [jax.grad, forward])
 def test_derivatives_inside_and_outside(name, differentiate):
@@ -102,6 +105,7 @@ def test_a_batched_loop_stops_for_each_element_by_its_tail():
     np.testing.assert_array_equal(counts, [3, 6])
 
 
+@pytest.mark.slow_except("checkpoint", "<lambda>0", "<lambda>3")
 @pytest.mark.parametrize(
     "wrap",
     [

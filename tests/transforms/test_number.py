@@ -130,6 +130,7 @@ def test_array_interface():
     assert lb._DoubleDouble is DoubleDouble
 
 
+@pytest.mark.slow_except("float32", "bfloat16")
 def test_it_is_a_pytree(dtype):
     x = random_numbers(np.random.default_rng(1), 5, dtype, exponents=(0, 1))
     total, _ = jax.lax.scan(
@@ -141,6 +142,7 @@ def test_it_is_a_pytree(dtype):
         np.testing.assert_array_equal(exact(twin), exact(x))
 
 
+@pytest.mark.slow_except("float32-*", "bfloat16-jit-transform")
 @pytest.mark.parametrize(
     "fun",
     [lambda x: (x * x * x + x).to_array(), lb.doubledouble(lambda x: x**3 + x)],

@@ -31,7 +31,7 @@ def pool(x, initial=-jnp.inf, op=lax.max):
 
 
 def sharded(fun):
-    mesh = Mesh(np.array(jax.devices()), ("i",))
+    mesh = Mesh(np.array(jax.devices()[:4]), ("i",))
     return jax.shard_map(fun, mesh=mesh, in_specs=P(None, "i"), out_specs=P(None, "i"))
 
 
@@ -63,6 +63,9 @@ AFFINE = {
 }
 
 
+@pytest.mark.slow_except(
+    "convolution", "window max", "top_k", "psum", "pmax", "ppermute", "ref", "ldexp", "copysign"
+)
 @pytest.mark.parametrize("name", AFFINE)
 def test_small_values_survive_beside_a_large_one(name):
     fun = AFFINE[name]
@@ -87,6 +90,7 @@ def test_choices_read_the_tail():
     jax.tree.map(np.testing.assert_array_equal, lb.doubledouble(fun)(SMALL, BIG), fun(SMALL, 0))
 
 
+@pytest.mark.slow
 def test_long_windows_are_taken_in_parts(monkeypatch):
     monkeypatch.setattr(windows, "_PATCH_ELEMENTS", 1)
     rng = np.random.default_rng(1)
@@ -192,6 +196,7 @@ def test_checkify_outside_sees_the_checks_inside():
     assert "division by zero" in checked(2.0)[0].get()
 
 
+@pytest.mark.slow
 def test_sparse_products():
     matrix = sparse.BCOO.fromdense(jnp.float32([[BIG, 1, -BIG], [0, 0, 3]]))
     np.testing.assert_array_equal(lb.doubledouble(jnp.dot)(matrix.todense(), jnp.ones(3)), [1, 3])

@@ -31,6 +31,7 @@ def whole_range(rng, dtype, words, size=1500, **options):
     return random_numbers(rng, size, dtype, words, (low, high), **options)
 
 
+@pytest.mark.slow_except("float64-*-2", "float32-mul-*", "bfloat16-mul-2", "float16-add-2")
 @widths
 @operations
 def test_bounds_over_the_whole_range(op, dtype, words):
@@ -44,6 +45,7 @@ def test_bounds_over_the_whole_range(op, dtype, words):
     assert error(plain[usable], expected[usable]) > 20
 
 
+@pytest.mark.slow_except("float64-2", "float32-4")
 @widths
 def test_square_root(dtype, words):
     x = whole_range(np.random.default_rng(1), dtype, words, signed=False)
@@ -52,6 +54,7 @@ def test_square_root(dtype, words):
     assert max(errors / (unit(dtype, words) * root + tiny(dtype))) <= bound(6, words)
 
 
+@pytest.mark.slow_except("float32-2", "float64-4")
 @widths
 def test_cancellation_keeps_the_relative_bound(dtype, words):
     rng = np.random.default_rng(2)
@@ -67,6 +70,7 @@ def test_cancellation_keeps_the_relative_bound(dtype, words):
     assert error(extended(operator.sub, words)(x, y), exact(x) - exact(y)) <= bound(3, words)
 
 
+@pytest.mark.slow_except("float32-*", "float64-*", "bfloat16-*-mul")
 @operations
 @pytest.mark.parametrize("place", ["left", "right", "scalar argument", "outer constant"])
 def test_constants_keep_the_bounds(op, dtype, place):
@@ -115,6 +119,7 @@ def test_dividing_by_a_huge_constant():
     assert extended(lambda x: x / huge)(jnp.full(8, huge))[0] == 1
 
 
+@pytest.mark.slow_except("float32-2")
 @widths
 def test_special_values_are_those_of_plain_jax(dtype, words):
     largest = 1.5 * 2.0 ** (jnp.finfo(dtype).maxexp - 1)
@@ -135,6 +140,7 @@ def test_special_values_are_those_of_plain_jax(dtype, words):
             same_floats(result, expected)
 
 
+@pytest.mark.slow_except("float64-2", "float16-2")
 @widths
 def test_the_largest_float_does_not_overflow_on_the_way(dtype, words):
     x = np.asarray(jnp.finfo(dtype).max, dtype)
@@ -145,6 +151,7 @@ def test_the_largest_float_does_not_overflow_on_the_way(dtype, words):
     assert abs(root * root - exact(x)) / (2 * root) <= 6 * (unit(dtype, words) * root + tiny(dtype))
 
 
+@pytest.mark.slow_except("float32-*")
 @pytest.mark.parametrize("n", [0, 1, 2, 7, -3])
 def test_integer_powers(dtype, n):
     x = random_numbers(np.random.default_rng(6), 100, dtype, exponents=(-1, 1))
@@ -186,6 +193,7 @@ def test_more_than_four_words_is_refused():
         lb.doubledouble(jnp.sqrt, words=8)
 
 
+@pytest.mark.slow_except("float32-2")
 @widths
 def test_rounding_and_comparisons_read_the_tail(dtype, words):
     small = 2.0 ** -(jnp.finfo(dtype).nmant + 4)

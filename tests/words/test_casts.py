@@ -9,6 +9,7 @@ from oracle import error, exact, random_numbers
 FLOATS = ["float16", "bfloat16", "float32", "float64"]
 
 
+@pytest.mark.slow_except("*-2")
 @pytest.mark.parametrize("words", [2, 4])
 @pytest.mark.parametrize("source", FLOATS)
 def test_casts_keep_all_the_digits_that_fit(x64, source, words):

@@ -38,7 +38,7 @@ FUNCTIONS = {
     sqrt exp log expm1 log1p sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh
     """.split()
 } | {"rsqrt": lambda z: 1 / mpmath.sqrt(z), "logistic": lambda z: 1 / (1 + mpmath.exp(-z))}
-QUICK = ("sqrt", "exp", "log")
+QUICK = ("exp", "log")
 
 
 @pytest.mark.parametrize(
@@ -61,6 +61,7 @@ def test_branch_cuts_and_special_values(name):
     )
 
 
+@pytest.mark.slow
 def test_arithmetic_far_from_one():
     x, y = numbers(100, exponents=(-500, 500)), numbers(100, exponents=(-300, 300), seed=1)
     assert error(x * y, exact(x) * exact(y)) <= 16
@@ -82,6 +83,7 @@ def transform(x, frequencies):
     return np.array([sum(x[j] * roots[j * k % n] for j in range(n)) for k in frequencies])
 
 
+@pytest.mark.slow_except("12-2")
 @pytest.mark.parametrize(
     ("n", "words"), [(12, 2), (1024, 2), (301, 2), pytest.param(100, 4, marks=pytest.mark.slow)]
 )
@@ -93,6 +95,7 @@ def test_fft(n, words):
     assert error(result[1][frequencies], transform(values, frequencies), norm, words) <= 16
 
 
+@pytest.mark.slow_except("shape1")
 @pytest.mark.parametrize("shape", [(3, 8), (4, 7)])
 def test_real_transforms_there_and_back(shape):
     x = numbers(*shape, exponents=(0, 1)).real

@@ -31,8 +31,8 @@ def worst(result, oracle, *arguments, words=2):
 
 
 QUICK = {
-    2: "exp expm1 exp2 log log1p log2p1 pow cbrt sin sinpi acos atan2 sinh tanh asinh rem sinc",
-    4: "exp log",
+    2: "exp expm1 log log1p pow sin sinpi atan2 tanh",
+    4: "exp",
 }
 
 
@@ -62,6 +62,7 @@ def test_bound_and_special_values(name, words, x64):
     assert not np.asarray(result.lo)[singular].any()
 
 
+@pytest.mark.slow_except("float32-2")
 @pytest.mark.parametrize("words", [2, pytest.param(4, marks=slow)])
 def test_narrower_dtypes(dtype, words):
     x = random_numbers(np.random.default_rng(0), 100, dtype, words, signed=False)
@@ -84,6 +85,7 @@ def test_hard_angles_leave_their_neighbours_alone(size, x64):
     np.testing.assert_array_equal(run(mixed).lo[6:], run(easy).lo[6:])
 
 
+@slow
 @pytest.mark.parametrize("words", [2, pytest.param(4, marks=slow)])
 def test_each_angle_alone(words, x64):
     """One hard angle sends a whole array down the slow path, which would hide the quick one."""
@@ -92,6 +94,7 @@ def test_each_angle_alone(words, x64):
     assert worst(extended(lambda x: lax.map(jnp.tan, x))(x), mp.tan, x, words=words) <= BOUND[words]
 
 
+@slow
 @pytest.mark.parametrize("words", [2, pytest.param(4, marks=slow)])
 def test_tails_far_below_one(words, x64):
     gaps = [mp.ldexp(mp.pi, -n) for n in (60, 200, 700, 990)]
@@ -108,6 +111,7 @@ def test_tails_far_below_one(words, x64):
         assert worst(result, tool.wide(oracle), *arguments, words=words) <= BOUND[words], fun
 
 
+@slow
 @pytest.mark.parametrize("words", [2, pytest.param(4, marks=slow)])
 def test_exact_results_have_no_tail(words, x64):
     n = np.arange(1.0, 23)
@@ -121,6 +125,7 @@ def test_exact_results_have_no_tail(words, x64):
     assert not np.asarray(result.lo).any()
 
 
+@slow
 def test_integer_exponents_broadcast(x64):
     x = lb.DoubleDouble([["-1.0001"], ["0.9999"], ["-1"]])
     n = np.array([0, 1, -3, 10**6 + 1, -(10**6)])
@@ -145,6 +150,7 @@ def test_remainders_are_exact(x64):
     assert worst(run(x, gapped), tool.wide(tool.exact_remainder), x, gapped) <= 1
 
 
+@slow
 @pytest.mark.parametrize("words", [2, pytest.param(4, marks=slow)])
 def test_cumlogsumexp(words, x64):
     assert tool.running_sum_error(words, size=40) <= BOUND[words]
@@ -193,6 +199,7 @@ def test_constants_of_the_user_stay_as_written(x64):
         assert exact(result) == 3 * Fraction(np.pi / 180)
 
 
+@slow
 def test_empty_and_sharded_arrays(x64):
     def mixture(x):
         return jnp.sin(x) + jnp.fmod(x, 3.0)
@@ -200,6 +207,6 @@ def test_empty_and_sharded_arrays(x64):
     run = extended(mixture)
     assert run(np.zeros((0, 3))).shape == (0, 3)
     x = np.array([0.5, -7, 1e22, 1e300] * 2)
-    mesh = jax.sharding.Mesh(np.array(jax.devices()), ("i",))
+    mesh = jax.sharding.Mesh(np.array(jax.devices()[:4]), ("i",))
     sharded = jax.device_put(x, jax.NamedSharding(mesh, jax.P("i")))
     assert worst(run(sharded), lambda x: mp.sin(x) + tool.exact_remainder(x, 3), x) <= 16

@@ -49,6 +49,7 @@ FORMATS = [
 ]
 
 
+@pytest.mark.slow_except("lu-*", "cholesky-*", "triangular_solve-*", "qr-*", "eigh-*")
 @pytest.mark.parametrize(("dtype", "words"), FORMATS)
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[slow] * (name in COVERED_ELSEWHERE)) for name in tool.CHECKS]
@@ -95,6 +96,7 @@ def test_lapacks_conventions(fun, shape, dtype):
     assert_like_plain(fun, random(*shape, dtype=dtype), tolerance=2e-4)
 
 
+@pytest.mark.slow_except("23")
 @pytest.mark.parametrize(
     "flags", [0b10111, 0b01100, *(pytest.param(x, marks=slow) for x in (0, 0b11010, 0b01101))]
 )
@@ -117,6 +119,7 @@ def test_ormqr_options(left, transpose):
     assert_like_plain(fun, vectors, taus, c)
 
 
+@pytest.mark.slow_except("shape3")
 @pytest.mark.parametrize("shape", [(0, 0), (3, 0), (0, 3), (0, 2, 2)])
 def test_empty_matrices(shape):
     def fun(a):
@@ -126,6 +129,7 @@ def test_empty_matrices(shape):
     assert_like_plain(fun, np.zeros(shape))
 
 
+@slow
 def test_failures_look_as_in_plain_jax():
     a = np.array([[[2, 1], [1, last]] for last in (3, -1, np.nan, np.inf)] + [[[1, 1], [1, 1.0]]])
     assert_like_plain(lambda a: (lax.linalg.cholesky(a), lax.linalg.lu(a)), a)
@@ -188,6 +192,7 @@ def test_cholesky_and_substitution_by_panels():
     assert relative(lower @ (x @ v) - exact(b) @ v, exact(b) @ v) < n * U2
 
 
+@slow
 def test_large_solves_are_refined_or_else_factored():
     n = 100
     solve, b = extended(jnp.linalg.solve), random(n)

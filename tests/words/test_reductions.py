@@ -12,6 +12,7 @@ def extended(fun, **options):
     return lb.doubledouble(fun, keep_tail=True, **options)
 
 
+@pytest.mark.slow_except("float32-shape[0245]-*", "float64-shape1-*", "bfloat16-shape0-*")
 @pytest.mark.parametrize(
     ("shape", "axis", "words"),
     [
@@ -35,6 +36,7 @@ def test_empty_reductions():
     jax.tree.map(same_floats, lb.doubledouble(fun)(x), fun(x))
 
 
+@pytest.mark.slow_except("1", "700")
 @pytest.mark.parametrize("length", [1, 16, 17, 700])
 def test_running_sums(length):
     x = random_numbers(np.random.default_rng(1), (2, length), np.float32)
@@ -51,6 +53,7 @@ def test_products():
     assert error(running, exact(x).cumprod()) <= 40
 
 
+@pytest.mark.slow_except("float32-2")
 @pytest.mark.parametrize("words", [2, 4])
 def test_order_reads_the_tail(dtype, words):
     rng = np.random.default_rng(3)
@@ -77,6 +80,7 @@ def test_special_values_in_reductions():
     jax.tree.map(same_floats, lb.doubledouble(fun)(x), fun(jnp.asarray(x)))
 
 
+@pytest.mark.slow_except("2")
 @pytest.mark.parametrize("words", [2, 4])
 def test_scatter_add_of_many_updates(words):
     rng = np.random.default_rng(4)
@@ -86,6 +90,7 @@ def test_scatter_add_of_many_updates(words):
     assert error(result, *sums) <= 4
 
 
+@pytest.mark.slow_except("drop-add", "drop-set", "clip-max", "clip-multiply")
 @pytest.mark.parametrize("method", ["add", "subtract", "multiply", "min", "max", "set"])
 @pytest.mark.parametrize("mode", ["drop", "clip"])
 def test_scatters_match_plain_jax_on_exact_data(method, mode):
@@ -100,6 +105,7 @@ def test_scatters_match_plain_jax_on_exact_data(method, mode):
     )
 
 
+@pytest.mark.slow_except("float32")
 def test_dot_general(dtype):
     rng = np.random.default_rng(6)
     a, b = random_numbers(rng, (3, 2, 5, 4), dtype), random_numbers(rng, (4, 2, 6, 5), dtype)
@@ -108,6 +114,7 @@ def test_dot_general(dtype):
     assert error(result, *sums) <= 16
 
 
+@pytest.mark.slow_except("*-float64-2")
 @pytest.mark.parametrize(("dtype", "words"), [("float32", 2), ("float64", 2), ("float64", 4)])
 @pytest.mark.parametrize("scaling", ["none", "outer", "inner", "wild", "triangular"])
 def test_large_matrix_products(x64, dtype, words, scaling):
@@ -127,12 +134,14 @@ def test_large_matrix_products(x64, dtype, words, scaling):
     assert error(result, a @ b, abs(a) @ abs(b)) <= 16
 
 
+@pytest.mark.slow
 def test_large_matrix_products_with_special_values():
     a, b = np.ones((2, 40, 40), np.float32)
     a[0, 0], a[1, 1], a[2, :2], b[0, 5] = np.inf, np.nan, (np.inf, -np.inf), 0
     same_floats(lb.doubledouble(jnp.matmul)(a, b), jnp.matmul(a, b))
 
 
+@pytest.mark.slow
 def test_a_matrix_product_takes_quadratic_memory():
     a = jnp.ones((256, 256))
     compiled = jax.jit(lb.doubledouble(jnp.matmul)).lower(a, a).compile()

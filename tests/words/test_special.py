@@ -24,7 +24,7 @@ mp, Case = accuracy.mp, accuracy.Case
 
 CASES = accuracy.PRIMITIVES | accuracy.RECIPES
 BOUND = {2: 256, 4: 4096}
-QUICK = {"erf", "erf_inv", "lgamma", "zeta", "igammac", "bessel_i1e"}
+QUICK = {"erf", "lgamma"}
 LANES = 128  # one shape, so that each function is compiled once
 inf, nan = np.inf, np.nan
 slow = pytest.mark.slow
@@ -174,6 +174,7 @@ def _upper_gamma_by_quadrature(a, x):
         return mp.quad(lambda t: mp.exp((a - 1) * mp.log(t) - t - constant), knots)
 
 
+@pytest.mark.slow_except("float32-2")
 @pytest.mark.parametrize("words", [2, pytest.param(4, marks=slow)])
 def test_every_dtype(dtype, words):
     x = jnp.asarray([-1.75, 0.3, 0.9, 2.5], dtype)
