@@ -111,3 +111,12 @@ class Diagnosis:
     loops: tuple[Loop, ...] = ()
     # The lines of the user's files that the locations name, as they were at the audit.
     sources: dict[str, tuple[str, ...]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where a call ran. The defaults stand for a stored report that does not say."""
+
+    platform: str | None = None
+    devices: tuple[str, ...] = ()
+    process_index: int | None = None

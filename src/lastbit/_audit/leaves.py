@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from lastbit._audit.shards import to_host
 from lastbit._formats import is_complex
 from lastbit._words import Words
 
@@ -29,7 +30,7 @@ def widen(arrays: Sequence[Any]) -> Terms:
     """Each array in float64 or complex128. NumPy converts, since XLA would flush subnormals."""
     with np.errstate(invalid="ignore"):  # signalling NaNs
         return tuple(
-            np.asarray(a).astype(np.complex128 if is_complex(a.dtype) else np.float64, copy=False)
+            to_host(a).astype(np.complex128 if is_complex(a.dtype) else np.float64, copy=False)
             for a in arrays
         )
 
@@ -84,4 +85,4 @@ def sizes_of(reference: Terms) -> np.ndarray:
 def identical(a: Any, b: Any) -> bool:
     if jax.dtypes.issubdtype(a.dtype, jax.dtypes.prng_key):
         a, b = jax.random.key_data(a), jax.random.key_data(b)
-    return a.dtype == jax.dtypes.float0 or np.array_equal(a, b)
+    return a.dtype == jax.dtypes.float0 or np.array_equal(to_host(a), to_host(b))

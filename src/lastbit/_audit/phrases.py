@@ -22,6 +22,7 @@ SWEEP_COLUMNS = (
     "result",
 )
 _MOST_OUTPUTS = 40
+_MOST_DEVICES = 8
 
 Table = tuple[Sequence[str], Sequence[Sequence[str]]]  # a header and rows
 Fact = tuple[str, str, str]  # a label, which is empty to go on from the last; words; source code
@@ -43,6 +44,16 @@ def verdict(report: Report) -> str:
     return (
         f": {worst.digits:.1f} of {worst._full_digits:.1f} digits correct in {dtype(worst)}{where}"
     )
+
+
+def placement(report: Report) -> str:
+    """Where the call ran, if the report says."""
+    if report.platform is None:
+        return ""
+    devices = ", ".join(report.devices[:_MOST_DEVICES])
+    if len(report.devices) > _MOST_DEVICES:
+        devices += f" and {len(report.devices) - _MOST_DEVICES} more"
+    return f"Ran on {report.platform} ({devices}), in process {report.process_index}."
 
 
 def grade(report: Report) -> str:

@@ -10,7 +10,8 @@ import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
 from lastbit._audit import memory
-from lastbit._audit.blame.inquiry import Inquiry, Target
+from lastbit._audit.blame.inquiry import Inquiry
+from lastbit._audit.blame.target import Target, narrowest_that_shows, target_of
 from lastbit._audit.experiment import Subject, wide_context
 from lastbit._audit.findings import Diagnosis
 from lastbit._audit.leaves import (
@@ -24,15 +25,14 @@ from lastbit._audit.leaves import (
 )
 from lastbit._audit.limits import limits_of
 from lastbit._audit.locations import sources_of
-from lastbit._audit.measure import digits_of, has_lost_digits, measure, scale_of
+from lastbit._audit.measure import digits_of, has_lost_digits, measure
 from lastbit._audit.progress import progress
 from lastbit._audit.referee import WIDTH_NAMES, Referee, Result, Truth
 from lastbit._audit.report import Output, Report
+from lastbit._audit.shards import local_copy, placed_like, placement_of, spans_processes, to_host
 from lastbit._formats import FLOAT64, is_inexact, precision
 from lastbit._transforms.number import DoubleDouble
 from lastbit._words.subnormals import from_float64
-
-_WRONG_INTEGER = 1e6  # as an error in unit roundoffs
 
 
 def _is_multiword(x: Any) -> bool:
@@ -78,7 +78,7 @@ class Program:
     def as_traced(self, inputs: Sequence[Any]) -> list[Any]:
         """The inputs that the function really saw: `jax.jit` narrows them when x64 is off."""
         return [
-            x if getattr(x, "dtype", None) == dtype else np.asarray(x).astype(dtype)
+            x if getattr(x, "dtype", None) == dtype else placed_like(to_host(x).astype(dtype), x)
             for x, dtype in zip(inputs, self._dtypes, strict=True)
         ]
 
@@ -91,8 +91,10 @@ class Program:
         blame: bool = True,
         max_bytes: float | None = None,
     ) -> Report:
-        """The audit of the call that took the flat `inputs` and returned `value`."""
-        self.require_memory(max_bytes)
+        """The audit of the call that took the flat `inputs` and returned `value`.
+
+        The caller has asked `require_memory`. Here `max_bytes` only limits the widening.
+        """
         results, tree = jax.tree.flatten(value, is_leaf=_is_multiword)
         arrays, limit = self._subject.arrays(self.as_traced(inputs)), memory.limit_of(max_bytes)
         with progress(name) as step:
@@ -109,17 +111,26 @@ class Program:
             ]
             diagnosis = Diagnosis(WIDTH_NAMES[truth.words], truth.doubt, self._limits)
             lost = {i: output for i, output in outputs.items() if has_lost_digits(output)}
-            if blame and lost:
-                diagnosis = replace(
-                    diagnosis, **self._conditioning(arrays, truth, leaves, lost, elementwise)
-                )
             if blame and (lost or differing):
-                enough = _narrowest_that_shows(truth, leaves, lost, elementwise)
-                target = _target(enough, leaves, lost, differing, elementwise)
+                overall = max(
+                    (largest(sizes_of(x.reference)) for x in leaves.values()), default=0.0
+                )
+                if lost:
+                    found = self._conditioning(arrays, truth, leaves, lost, overall, elementwise)
+                    diagnosis = replace(diagnosis, **found)
+                enough = narrowest_that_shows(truth, leaves, lost, overall, elementwise)
+                target = target_of(enough, leaves, lost, overall, differing, elementwise)
                 diagnosis = self._blame(diagnosis, arrays, enough.words, target, step)
         accurate = jax.tree.unflatten(tree, list(map(rounded_like, results, truth.references)))
+        accurate = jax.tree.map(placed_like, accurate, value)
+        # Saving must not need the other processes, which may not be saving too.
+        arrays_out = jax.tree.leaves(value)
+        local = local_copy((value, accurate)) if any(map(spans_processes, arrays_out)) else None
+        placement = placement_of(arrays_out, inputs)
         paths = tuple(self._results[i].path for i in differing)
-        return Report(value, accurate, tuple(outputs.values()), name, paths, diagnosis)
+        return Report(
+            value, accurate, tuple(outputs.values()), name, paths, diagnosis, placement, local
+        )
 
     def _leaves(self, results: Sequence[Any], truth: Truth) -> dict[int, Leaf]:
         bits = precision(FLOAT64) * truth.words
@@ -144,14 +155,13 @@ class Program:
         truth: Truth,
         leaves: dict[int, Leaf],
         lost: dict[int, Output],
+        overall: float,
         elementwise: bool,
     ) -> dict[str, Any]:
         """What the worst leaf would keep if only the inputs were off, by their own rounding."""
         worst = max(lost, key=lambda i: lost[i]._severity)
         moved = self._referee.run(truth.words, arrays, move_inputs=True)[worst]
-        digits = digits_of(
-            reference_terms(moved), leaves[worst], lost[worst], _overall(leaves), elementwise
-        )
+        digits = digits_of(reference_terms(moved), leaves[worst], lost[worst], overall, elementwise)
         is_finite = math.isfinite(lost[worst].max_abs_error)
         return {
             "input_digits": digits,
@@ -167,47 +177,6 @@ class Program:
         found = self._inquiries[words].run(arrays, target, step)
         locations = [item.location for items in found.values() for item in items]
         return replace(diagnosis, sources=sources_of(locations), **found)
-
-
-def _overall(leaves: dict[int, Leaf]) -> float:
-    return max(largest(sizes_of(leaf.reference)) for leaf in leaves.values())
-
-
-def _narrowest_that_shows(
-    truth: Truth, leaves: dict[int, Leaf], lost: dict[int, Output], elementwise: bool
-) -> Truth:
-    """Blame needs a reference far better than the program, not one right to its last digit."""
-    while truth.narrower and lost:
-        for i, output in lost.items():
-            terms = reference_terms(truth.narrower.references[i])
-            digits = digits_of(terms, leaves[i], output, _overall(leaves), elementwise)
-            if digits < min(output.digits + 3, output._full_digits - 0.5):
-                return truth
-        truth = truth.narrower
-    return truth
-
-
-def _target(
-    truth: Truth,
-    leaves: dict[int, Leaf],
-    lost: dict[int, Output],
-    differing: list[int],
-    elementwise: bool,
-) -> Target:
-    """Floats come first: an integer that differs is blamed only where no float lost digits."""
-    units: list[Any] = [None] * len(truth.references)
-    observed = 0.0 if lost else _WRONG_INTEGER
-    for i in () if lost else differing:
-        units[i] = (1.0, _WRONG_INTEGER)
-    for i, output in lost.items():
-        scale = scale_of(leaves[i], output, _overall(leaves), elementwise)
-        # Against a reference of zero, any error is one of all the digits.
-        fallback = output.max_abs_error if math.isfinite(output.max_abs_error) else 1.0
-        ceiling = 10**output._full_digits / 3
-        units[i] = (np.where(scale > 0, scale, fallback) * 10**-output._full_digits, ceiling)
-        observed = max(observed, min(10**output._digits_lost, ceiling))
-    has_wrong_nan = any(math.isinf(output.max_abs_error) for output in lost.values())
-    return Target(truth.references, units, observed, has_wrong_nan)
 
 
 class Programs:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from lastbit._audit import storage, text
-from lastbit._audit.findings import Diagnosis, Finding
+from lastbit._audit.findings import Diagnosis, Finding, Placement
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Report:
 
     Attributes:
         value: what `jax.jit(fun)` returns.
-        accurate: the reference, rounded once, with the same pytree and dtypes.
+        accurate: the reference, rounded once, with the same pytree, dtypes and shardings.
         outputs: the errors of each float leaf.
     """
 
@@ -55,6 +55,24 @@ class Report:
     _name: str = field(repr=False)
     _differing: tuple[str, ...] = field(repr=False)  # integer and boolean leaves
     _diagnosis: Diagnosis = field(repr=False, default_factory=lambda: Diagnosis("float64"))
+    _placement: Placement = field(repr=False, default=Placement())
+    # Whole copies of `value` and `accurate`, where those span processes.
+    _local: tuple[Any, Any] | None = field(repr=False, default=None)
+
+    @property
+    def platform(self) -> str | None:
+        """The platform of the call, such as "cpu". None if a stored report does not say."""
+        return self._placement.platform
+
+    @property
+    def devices(self) -> tuple[str, ...]:
+        """The names of the devices that the call ran on, those of other processes included."""
+        return self._placement.devices
+
+    @property
+    def process_index(self) -> int | None:
+        """The `jax.process_index()` that made the report. None if a stored one does not say."""
+        return self._placement.process_index
 
     @property
     def trusted(self) -> bool:

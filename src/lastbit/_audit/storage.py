@@ -7,7 +7,7 @@ import typing
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from lastbit._audit.findings import Diagnosis
+from lastbit._audit.findings import Diagnosis, Placement
 
 if TYPE_CHECKING:
     from lastbit._audit.report import Report
@@ -24,6 +24,7 @@ def store(report: Report) -> dict[str, Any]:
     # Imported late, as they load JAX: `lastbit run` saves even if its script never did.
     from lastbit._audit import records, stored_values
 
+    value, accurate = report._local or (report.value, report.accurate)
     return {
         "format": _REPORT,
         "version": VERSION,
@@ -31,11 +32,12 @@ def store(report: Report) -> dict[str, Any]:
         "trusted": report.trusted,
         "digits": records.encode(report.digits, float),
         "digits_lost": records.encode(report.digits_lost, float),
+        **records.encode(report._placement, Placement),
         "outputs": records.encode(report.outputs, _outputs_type(type(report))),
         "differing": report._differing,
         **records.encode(report._diagnosis, Diagnosis),
-        "value": stored_values.store(report.value),
-        "accurate": stored_values.store(report.accurate),
+        "value": stored_values.store(value),
+        "accurate": stored_values.store(accurate),
     }
 
 
@@ -60,6 +62,7 @@ def load(cls: type[Report], text: str | bytes) -> Report:
             _name=read("name", str),
             _differing=read("differing", tuple[str, ...]),
             _diagnosis=_diagnosis(data),
+            _placement=records.decode(data, Placement, "report"),
         )
     except (records.Malformed, ValueError, TypeError, OverflowError, RecursionError) as error:
         raise ValueError(f"This lastbit report is damaged: {str(error).rstrip('.')}.") from error

@@ -12,6 +12,7 @@ from lastbit._audit.calls import Caller, caller_for, name_of, require_concrete
 from lastbit._audit.leaves import Terms, distance, largest, reference_terms
 from lastbit._audit.program import results_of, rounded_like, terms_of
 from lastbit._audit.report import Sweep, SweepRow
+from lastbit._audit.shards import placed_like, to_host
 from lastbit._formats import FLOAT32, FLOAT64, complex_dtype, is_complex, is_inexact
 from lastbit._interpreter.arguments import ArgumentSplitter, CallShape
 from lastbit._transforms.number import DoubleDouble
@@ -134,7 +135,7 @@ def _is_float(x: Any) -> bool:
 
 
 def _rounded(inputs: Sequence[Any], dtype: np.dtype) -> list[Any]:
-    return [round_input(np.asarray(x), dtype) if _is_float(x) else x for x in inputs]
+    return [placed_like(round_input(to_host(x), dtype), x) if _is_float(x) else x for x in inputs]
 
 
 def round_input(x: np.ndarray, dtype: np.dtype) -> np.ndarray:

@@ -29,6 +29,8 @@ def report(report: Report) -> Styled:
         out.add_table(table(*phrases.outputs_table(report)))
     for note in phrases.notes(report):
         out.add(note)
+    if placement := phrases.placement(report):
+        out.add((placement, "dim"))
     if limits := report._diagnosis.limits:
         out.add()
         out.add((f"Limits of the reference, which ran in {report._diagnosis.reference}:", "bold"))

@@ -39,6 +39,9 @@ class Collected:
             out.add_table(table(*self.table))
         for note in self.notes:
             out.add(note)
+        placements = (phrases.placement(entry.report) for entry in self.entries if entry.report)
+        for placement in dict.fromkeys(placements):
+            out.add((placement, "dim"))
         for entry in self.entries:
             if entry.report and entry.report.findings:
                 out.add()

@@ -60,7 +60,7 @@ class Tally:
 
     def add(self, row: Row, report: Report) -> None:
         if not self._keeps_values:  # they may be a whole model's parameters
-            report = replace(report, value=None, accurate=None)
+            report = replace(report, value=None, accurate=None, _local=None)
         with self.lock:
             row.add(report)
 

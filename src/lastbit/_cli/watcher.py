@@ -139,6 +139,7 @@ class Watcher:
             # NumPy must not view the script's own arrays: a viewed buffer cannot be donated.
             inputs, value = jax.tree.map(_copy, (inputs, value))
             program = programs.get(jaxpr, value)
+            program.require_memory(self._max_bytes)
             return program.report(
                 self._origin.name, inputs, value, elementwise=False, max_bytes=self._max_bytes
             )

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -19,26 +19,16 @@ from lastbit._audit.blame.search import Culprit, Group, Search
 from lastbit._audit.blame.shadow import Shadow
 from lastbit._audit.blame.suspects import ADDITIONS, PRODUCTS, Suspect
 from lastbit._audit.blame.switches import Switched
+from lastbit._audit.blame.target import Target
 from lastbit._audit.experiment import Subject, compiled, wide_context
 from lastbit._audit.findings import Finding, Location, Loop, Tensor
 from lastbit._audit.locations import is_backward, library_frames, locate
+from lastbit._audit.shards import to_host
 from lastbit._formats import FLOAT64
 from lastbit._interpreter.arithmetic import has_float_dtype
 from lastbit._words import Words
 
 _MOST_FEEDERS = 4
-
-
-@dataclass(frozen=True)
-class Target:
-    """What an experiment is judged against: for each result, its reference and its tolerance."""
-
-    references: list[list[Any]]
-    # The absolute error that counts as one unit roundoff, and the count at which no digit is
-    # left, so that a NaN is no worse than any other such error. None ignores the result.
-    units: list[tuple[Any, Any] | None]
-    observed: float  # the compiled function's own error
-    has_wrong_nan: bool
 
 
 def _distance(results: Sequence[Any], references: Any, units: Any) -> jax.Array:
@@ -102,7 +92,7 @@ class Inquiry:
     ) -> dict[str, Any]:
         """The findings, tensors and loops of a `Diagnosis`."""
         step("following the error through the program", 0.3)
-        table, histories = jax.device_get(self._observe(*arrays))
+        table, histories = jax.tree.map(to_host, self._observe(*arrays))
         suspects = [
             Suspect(number, site, read(site, row), self._flow.operands[number])
             for number, (site, row) in enumerate(zip(self._sites, table, strict=True))
