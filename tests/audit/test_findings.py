@@ -10,7 +10,9 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 import lastbit as lb
+from lastbit._audit.blame import inquiry
 from lastbit._audit.blame.search import Search
+from lastbit._audit.experiment import Subject, wide_context
 
 f32, f16, bf16 = np.float32, np.float16, jnp.bfloat16
 FAULTS = {}
@@ -210,6 +212,24 @@ def test_findings_inside_control_flow(fun):
     (finding,) = lb.audit(fun)(f32([1e-2, 2e-2, 3e-2, 1.5e-2])).findings
     assert (finding.kind, finding.location.function) == ("cancellation", "versine")
     assert "sin(x / 2)" in finding.advice
+
+
+def test_the_search_compiles_a_chain_in_linear_size(monkeypatch):
+    """XLA would copy the whole chain into the observer of each link, as in a diffrax solve."""
+
+    def chain(x, length):
+        for _ in range(length):
+            x = jnp.where(x == 0, 1, lax.nextafter(x, f32(0)))
+        return x
+
+    def instructions(length):
+        subject = Subject(jax.make_jaxpr(lambda x: chain(x, length))(f32(1)))
+        observe = inquiry.Inquiry(subject, 1, [f32(1)])._observe
+        with wide_context():
+            return observe.lower(f32(1)).compile().as_text().count("\n")
+
+    monkeypatch.setattr(inquiry, "compiled", jax.jit)
+    assert instructions(12) < 3.3 * instructions(4)
 
 
 def test_a_finding_tells_the_whole_story():

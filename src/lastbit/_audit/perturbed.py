@@ -19,6 +19,7 @@ from lastbit import _compat
 from lastbit._interpreter.arithmetic import Call, Value
 from lastbit._interpreter.walk import CALLBACKS, CARRIER_NAME, is_sampler
 from lastbit._transforms.reference import Reference
+from lastbit._transforms.rules.exact_sums import stated_exact_rule
 from lastbit._words import Words, order
 from lastbit._words.container import make_complex
 from lastbit._words.error_free import to_bits
@@ -131,6 +132,8 @@ class Perturbed(Reference):
         exact = functools.partial(call.under, Reference(self.words))
         if not rounds(call):
             return compute(exact(call.operands))
+        if stated_exact_rule(call):  # which rounds only its result
+            return [nudge(x, self._size, fingerprint(x)) for x in compute(exact(call.operands))]
         floats = [x for x in call.operands if isinstance(x, Words)]
         if _compat.is_elementwise(site.equation):
             (result,) = compute(exact(call.operands))

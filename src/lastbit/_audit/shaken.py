@@ -18,7 +18,9 @@ from lastbit._audit.perturbed import Perturbed, rounds
 from lastbit._formats import FLOAT64
 from lastbit._interpreter.arithmetic import Call, Value
 from lastbit._interpreter.sites import Site
+from lastbit._interpreter.walk import CARRIER_NAME
 from lastbit._transforms.reference import Reference
+from lastbit._transforms.rules.exact_sums import stated_exact_rule
 from lastbit._words import Words
 from lastbit._words.error_free import from_bits, to_bits, two_sum
 
@@ -54,8 +56,12 @@ def _in_a_loop(site: Site | None) -> bool:
 class Shaken(Perturbed):
     def at_site(self, call: Call, compute: Callable[[Call], Sequence[Value]]) -> Sequence[Value]:
         site, name, reference = call.site, call.site.name, Reference(1)
+        if name == CARRIER_NAME:
+            return compute(call)
         if not rounds(call):
             return compute(call.under(reference, call.operands))
+        if stated_exact_rule(call):  # which rounds only its result
+            return [shake_alone(x, self.on) for x in compute(call.under(reference, call.operands))]
         floats = [x for x in call.operands if isinstance(x, Words)]
         is_real = not any(x.is_complex for x in floats)
         if not (is_real and _compat.is_elementwise(site.equation)):

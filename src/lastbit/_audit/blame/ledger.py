@@ -1,5 +1,7 @@
 """The records of the shadow run, a row for each site, and their way out of control flow."""
 
+import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -7,14 +9,50 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from lastbit._audit.blame.observation import COLUMNS, merge
+from lastbit._audit.blame.observation import COLUMNS, Sighting, merge, observe, observe_together
 from lastbit._interpreter.notes import Notes
 from lastbit._interpreter.sites import Site
+from lastbit._words.fusion import fence
 
 T = TypeVar("T")
 Key = tuple[int, ...]
 
 _MOMENTS = 96  # at which a loop's error is kept: four for each doubling of its steps
+
+
+class _Page:
+    """The rows of one body. They stay in blocks: XLA would copy a whole table's
+    computation into each slice of it, at each level of control flow."""
+
+    def __init__(self) -> None:
+        self._blocks: list[tuple[Sequence[int], Array]] = []
+        self._small: dict[int, list[tuple[int, Sighting]]] = {}
+
+    def write(self, number: int, sighting: Sighting) -> None:
+        if sighting.is_small:
+            self._small.setdefault(sighting.result[0].size, []).append((number, sighting))
+        else:
+            self.add([number], observe(sighting)[None])
+
+    def add(self, numbers: Sequence[int], rows: Array) -> None:
+        self._blocks.append((numbers, rows))
+
+    def table(self, wanted: Sequence[int]) -> Array:
+        """A row for each wanted site: all its runs merged, or zeros."""
+        if not wanted:
+            return jnp.zeros((0, COLUMNS))
+        blocks = self._blocks + [
+            ([number for number, _ in group], observe_together([s for _, s in group]))
+            for group in self._small.values()
+        ]
+        places: dict[int, list[int]] = {number: [] for number in wanted}
+        for place, number in enumerate((n for numbers, _ in blocks for n in numbers), 1):
+            places.get(number, []).append(place)
+        layers = list(itertools.zip_longest(*places.values(), fillvalue=0))
+        if not layers:
+            return jnp.zeros((len(wanted), COLUMNS))
+        stored = fence(jnp.concatenate([jnp.zeros((1, COLUMNS)), *(rows for _, rows in blocks)]))
+        return functools.reduce(merge, (stored[np.int32(layer)] for layer in layers))
 
 
 class Ledger(Notes):
@@ -35,7 +73,7 @@ class Ledger(Notes):
         for key, number in self.numbers.items():
             for length in range(len(key)):
                 self._inside.setdefault(key[:length], []).append(number)
-        self._pages: list[dict[int, Array]] = [{}]
+        self._pages = [_Page()]
         self._histories: dict[Key, Array] = {}
 
     def finish(self) -> tuple[Array, list[Array]]:
@@ -44,20 +82,15 @@ class Ledger(Notes):
         self._histories = {}
         return table, histories
 
-    def write(self, site: Site, row: Array) -> None:
+    def write(self, sighting: Sighting) -> None:
+        site = sighting.site
         if site.key not in self.numbers:
             self.numbers[site.key] = len(self.sites)
             self.sites.append(site)
-        self._write(self.numbers[site.key], row)
+        self._pages[-1].write(self.numbers[site.key], sighting)
 
-    def _write(self, number: int, row: Array) -> None:
-        page = self._pages[-1]
-        page[number] = merge(page[number], row) if number in page else row
-
-    def _table(self, key: Key, page: dict[int, Array]) -> Array:
-        nothing = jnp.zeros(COLUMNS)
-        rows = [page.get(number, nothing) for number in self._inside.get(key, ())]
-        return jnp.stack(rows) if rows else jnp.zeros((0, COLUMNS))
+    def _table(self, key: Key, page: _Page) -> Array:
+        return page.table(self._inside.get(key, ()))
 
     def blank(self, site: Site) -> Any:
         notes = {"table": jnp.zeros((len(self._inside.get(site.key, ())), COLUMNS))}
@@ -66,7 +99,7 @@ class Ledger(Notes):
         return notes
 
     def collect(self, site: Site, notes: Any, body: Callable[[], T]) -> tuple[T, Any]:
-        self._pages.append({})
+        self._pages.append(_Page())
         result = body()
         return result, notes | {
             "table": merge(notes["table"], self._table(site.key, self._pages.pop()))
@@ -83,7 +116,6 @@ class Ledger(Notes):
 
     def keep(self, site: Site, notes: Any, per_device: bool = False) -> None:
         for table in notes["table"] if per_device else [notes["table"]]:
-            for row, number in enumerate(self._inside.get(site.key, ())):
-                self._write(number, table[row])
+            self._pages[-1].add(self._inside.get(site.key, ()), table)
         if "history" in notes:
             self.loops[site.key], self._histories[site.key] = site, notes["history"]

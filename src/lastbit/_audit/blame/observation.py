@@ -22,6 +22,7 @@ from lastbit._formats import FLOAT64, precision
 from lastbit._interpreter.arithmetic import has_float_dtype
 from lastbit._interpreter.sites import Site
 from lastbit._words.error_free import from_bits, to_bits
+from lastbit._words.fusion import fence
 
 Compared = tuple[Array, ...]  # the program's value, the reference's head, and perhaps its tail
 
@@ -29,6 +30,7 @@ Compared = tuple[Array, ...]  # the program's value, the reference's head, and p
 # three extents each for the result and the operands; and the number of runs.
 _ELEMENTS, _EXTENTS, COLUMNS = slice(1, 10), slice(10, 19), 20
 _LOSES = 8  # the growth of an element's error that ranks it above those with larger errors
+SMALL = 64  # elements
 _GAP_BITS = (1 << 61) - 1
 
 
@@ -97,29 +99,35 @@ def _scan(rank: Array, gap: Array, shown: Sequence[Compared]) -> tuple[list[Any]
     ]
 
 
+def _joined(elements: Sequence[Any], extents: Sequence[Any]) -> Array:
+    padded = [*elements, *[0.0] * (10 - len(elements)), *extents, *[0.0] * (9 - len(extents)), 1.0]
+    return jnp.stack([jnp.asarray(x, float) for x in padded])
+
+
+def _elementwise_row(
+    operands: Sequence[Compared], result: Compared, inherited: Any, unit: Any
+) -> Array:
+    gap, size = _gap(result), jnp.abs(result[1])
+    loses, is_new = gap > _LOSES * unit * size, gap == np.inf
+    for x, counts in zip(operands, inherited, strict=True):
+        if counts is not False:
+            before = jnp.where(counts, _gap(x), 0)
+            loses &= (before == 0) | (jnp.minimum(gap / size, 1) * jnp.abs(x[1]) > _LOSES * before)
+            is_new &= before < np.inf
+    return _joined(*_scan(jnp.where(is_new, 2, loses), gap, [result, *operands]))
+
+
 @functools.partial(jax.jit, static_argnums=(2, 3, 4))
 def _row(
     operands: list[Compared], result: Compared, inherited: Any, unit: float, elementwise: bool
 ) -> Array:
-    gap = _gap(result)
     if elementwise:
-        size = jnp.abs(result[1])
-        loses, is_new = gap > _LOSES * unit * size, gap == np.inf
-        for x, counts in zip(operands, inherited, strict=True):
-            if counts:
-                before = _gap(x)
-                loses &= (before == 0) | (
-                    jnp.minimum(gap / size, 1) * jnp.abs(x[1]) > _LOSES * before
-                )
-                is_new &= before < np.inf
-        elements, extents = _scan(jnp.where(is_new, 2, loses), gap, [result, *operands])
-    else:
-        elements, extents = _scan(jnp.zeros(()), gap, [result])
-        for x in operands:
-            of_operand, extent = _scan(jnp.zeros(()), _gap(x), [x])
-            elements, extents = elements + of_operand[1:], extents + extent
-    padded = [*elements, *[0.0] * (10 - len(elements)), *extents, *[0.0] * (9 - len(extents)), 1.0]
-    return jnp.stack([jnp.asarray(x, float) for x in padded])
+        return _elementwise_row(operands, result, inherited, unit)
+    elements, extents = _scan(jnp.zeros(()), _gap(result), [result])
+    for x in operands:
+        of_operand, extent = _scan(jnp.zeros(()), _gap(x), [x])
+        elements, extents = elements + of_operand[1:], extents + extent
+    return _joined(elements, extents)
 
 
 def shown_operands(site: Site) -> list[int]:
@@ -146,10 +154,65 @@ def _unit(site: Site) -> float:
     return 2.0 ** -precision(floats[0]) if floats else 0.0
 
 
-def observe(site: Site, operands: list[Compared], result: Compared) -> Array:
-    elementwise = _compat.is_elementwise(site.equation)
-    row: Array = _row(operands, result, _inherited(site), _unit(site), elementwise)
+@dataclass(frozen=True, eq=False)
+class Sighting:
+    """One run of a site."""
+
+    site: Site
+    operands: list[Compared]
+    result: Compared
+
+    @property
+    def is_small(self) -> bool:
+        """Whether to observe it along with others of its size."""
+        words = [word for x in (self.result, *self.operands) for word in x]
+        return (
+            self.result[0].size <= SMALL
+            and _compat.is_elementwise(self.site.equation)
+            and not any(map(jnp.iscomplexobj, words))
+        )
+
+
+def observe(sighting: Sighting) -> Array:
+    site, elementwise = sighting.site, _compat.is_elementwise(sighting.site.equation)
+    row: Array = _row(
+        sighting.operands, sighting.result, _inherited(site), _unit(site), elementwise
+    )
     return row
+
+
+def observe_together(sightings: Sequence[Sighting]) -> Array:
+    """The rows of small sites of one size, for the compile time of one.
+
+    XLA stores nothing of a small site, and computes all that leads to it anew for each
+    column of its row. So the values are stored first.
+    """
+    size = sightings[0].result[0].size
+    count = max(len(x) for s in sightings for x in (s.result, *s.operands))
+    nothing = jnp.zeros(size)
+    flat: dict[int, Array] = {}  # a result is the next site's operand, and is stored once
+    places = np.zeros((len(sightings), 3, count), np.int32)
+    inherited = np.zeros((len(sightings), 2), bool)
+    numbers: dict[Any, int] = {}
+    for i, s in enumerate(sightings):
+        shape = s.result[0].shape
+        inherited[i, : len(s.operands)] = _inherited(s.site)
+        for j, x in enumerate((s.result, *s.operands)):
+            for k, word in enumerate(x):
+                places[i, j, k] = number = numbers.setdefault((id(word), shape), len(numbers) + 1)
+                if number not in flat:
+                    flat[number] = jnp.broadcast_to(word, shape).ravel()
+    stored = fence(jnp.concatenate([nothing, *flat.values()])).reshape(-1, size)
+    units = np.array([_unit(s.site) for s in sightings])
+    rows: Array = _rows(stored[places], inherited, units)
+    return rows
+
+
+@jax.jit
+@jax.vmap
+def _rows(words: Array, inherited: Array, unit: Array) -> Array:
+    result, *operands = map(tuple, words)
+    return _elementwise_row(operands, result, inherited, unit)
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,6 @@ The program's value rides as one more word after the reference's, so that all da
 movement carries it. Integers, and so all decisions, are the reference's.
 """
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -16,10 +15,10 @@ from jax import Array
 
 from lastbit._audit.blame.ledger import Ledger
 from lastbit._audit.blame.observation import (
+    SMALL,
     Compared,
-    merge,
+    Sighting,
     normwise_error,
-    observe,
     shown_operands,
 )
 from lastbit._formats import precision
@@ -30,6 +29,7 @@ from lastbit._interpreter.walk import CALLBACKS, is_sampler
 from lastbit._transforms.reference import Reference
 from lastbit._words import Format, Words
 from lastbit._words.error_free import rounded
+from lastbit._words.fusion import fence, guard_fan_out
 
 
 def is_input(site: Site) -> bool:
@@ -47,6 +47,14 @@ def as_traced(
     ]
     results = compute(call.under(Plain(), narrow))
     return [widened(_kept(x.head), words) if isinstance(x, Words) else x for x in results]
+
+
+def _stored(x: Value) -> Value:
+    """XLA copies the chain behind a value into each reader, and here every value has an observer.
+
+    That makes a chain quadratic to compile. Storing a small value is free, so it is always done.
+    """
+    return fence(x) if math.prod(x.shape) <= SMALL else guard_fan_out(x)
 
 
 def _kept(x: Array) -> Array:
@@ -109,21 +117,18 @@ class Shadow(Arithmetic):
             return [self._join(x, x) for x in exact]
         values = as_traced(call, compute, [self._value(x) for x in call.operands], self.words)
         results = list(map(self._join, exact, values))
-        rows = [
-            self._observe(call, result, value)
-            for result, value, aval in zip(results, values, call.site.out_avals, strict=True)
-            if math.prod(aval.shape) and isinstance(aval.dtype, np.dtype)
-        ]
         assert isinstance(call.run.notes, Ledger)
-        if rows:
-            call.run.notes.write(call.site, functools.reduce(merge, rows))
+        for i, (value, aval) in enumerate(zip(values, call.site.out_avals, strict=True)):
+            if math.prod(aval.shape) and isinstance(aval.dtype, np.dtype):
+                results[i] = _stored(results[i])
+                call.run.notes.write(self._sighting(call, results[i], value))
         return results
 
-    def _observe(self, call: Call, result: Value, value: Value) -> Array:
+    def _sighting(self, call: Call, result: Value, value: Value) -> Sighting:
         operands = [self._compared(call.operands[i]) for i in shown_operands(call.site)]
         if isinstance(result, Words):
-            return observe(call.site, operands, self._compared(result))
-        return observe(call.site, operands, (value.astype(float), result.astype(float)))
+            return Sighting(call.site, operands, self._compared(result))
+        return Sighting(call.site, operands, (value.astype(float), result.astype(float)))
 
     def lost_in(self, x: Value, aval: Any) -> Array | None:
         """The normwise error of a float, in unit roundoffs."""

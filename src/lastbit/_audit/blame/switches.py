@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
@@ -12,6 +13,7 @@ from lastbit._audit.blame.shadow import as_traced, narrowed, widened
 from lastbit._interpreter.arithmetic import Call, Value
 from lastbit._transforms.reference import Reference
 from lastbit._words import Words, loops, order
+from lastbit._words.fusion import guard_fan_out
 
 OFF, ON, CONTRACTED = range(3)
 
@@ -50,6 +52,6 @@ class Switched(Reference):
             )
             operands[other] = order.where(mode == CONTRACTED, rounded, operands[other])
         (wide,) = off(operands)
-        if isinstance(wide, Words):
-            return [order.where(mode == ON, narrow, wide)]
-        return [jnp.where(mode == ON, narrow, wide)]
+        where: Any = order.where if isinstance(wide, Words) else jnp.where
+        # The next site reads this twice, and XLA copies the chain behind it into each reader.
+        return [guard_fan_out(where(mode == ON, narrow, wide))]
