@@ -218,4 +218,4 @@ def test_the_text_gives_both_views_and_escapes_control_characters():
     fun.__name__ = "[red]\x1b[2J"
     text = str(lb.audit(fun)(f32([0, 1e8]), f32([1e9, 1])))
     assert text.startswith(r"[red]\x1b[2J: 7.2 of 7.2 digits correct in float32")
-    assert text.splitlines()[-1].split()[2:6] == ["7.2", "of", "7.2", "0.0"]
+    assert text.splitlines()[-2].split()[2:6] == ["7.2", "of", "7.2", "0.0"]

@@ -46,6 +46,7 @@ def holds_all_rows(text):
     return re.search(rf"[\[,]({ROWS}|{3 * ROWS})[\],]", text)
 
 
+@pytest.mark.slow_except("Auto")  # test_processes.py has an explicit mesh
 @kinds
 def test_an_audit_keeps_shardings_and_gathers_no_input(kind, monkeypatch):
     programs = {}
@@ -91,6 +92,7 @@ def test_doubledouble_keeps_shardings(kind, keep_tail):
     np.testing.assert_allclose(found[0].hi if keep_tail else found[0], DATA, rtol=1e-7)
 
 
+@pytest.mark.slow_except("Explicit")
 @kinds
 def test_every_kind_of_result_keeps_its_sharding(kind):
     def fun(x):

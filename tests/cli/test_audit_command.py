@@ -79,7 +79,7 @@ def test_bfloat16_needs_its_dtype(audit):
     for options in ("", "--dtype float16"):
         status, _, err = audit(f"model.py:total x.npy {options}")
         assert status == 2 and "--dtype bfloat16" in err
-    row = audit("model.py:total x.npy --dtype bfloat16")[1].splitlines()[-1].split()
+    row = audit("model.py:total x.npy --dtype bfloat16")[1].splitlines()[-2].split()
     assert (row[1], row[-3], row[-1]) == ("bfloat16", "1.0e+00", "0.5")
 
 

@@ -34,7 +34,7 @@ def local_copy(tree: Any) -> Any:
             return to_host(x)
         bits = to_host(jax.random.key_data(x))
         with jax.set_mesh(None):
-            return jax.random.wrap_key_data(bits, impl=jax.random.key_impl(x))
+            return jax.random.wrap_key_data(jnp.asarray(bits), impl=jax.random.key_impl(x))
 
     return jax.tree.map(copy, tree)
 
@@ -53,6 +53,6 @@ def placement_of(results: Sequence[Any], inputs: Sequence[Any]) -> Placement:
     """Where a call ran: `jax.jit` leaves each result on all the devices of its program."""
     arrays = [x for x in results if isinstance(x, jax.Array)]
     arrays = arrays or [x for x in inputs if isinstance(x, jax.Array) and x.committed]
-    used = {device for x in arrays or [jnp.zeros(())] for device in x.sharding.device_set}
+    used: set[Any] = {device for x in arrays or [jnp.zeros(())] for device in x.sharding.device_set}
     devices = sorted(used, key=lambda device: device.id)
     return Placement(devices[0].platform, tuple(map(str, devices)), jax.process_index())

@@ -52,7 +52,7 @@ class _Page:
         if not layers:
             return jnp.zeros((len(wanted), COLUMNS))
         stored = fence(jnp.concatenate([jnp.zeros((1, COLUMNS)), *(rows for _, rows in blocks)]))
-        return functools.reduce(merge, (stored[np.int32(layer)] for layer in layers))
+        return functools.reduce(merge, (stored[np.array(layer, np.int32)] for layer in layers))
 
 
 class Ledger(Notes):
