@@ -57,3 +57,28 @@ def same_floats(actual, expected):
     np.testing.assert_array_equal(
         np.signbit(actual[actual == 0]), np.signbit(expected[actual == 0])
     )
+
+
+def nearest(values, dtype):
+    """Fractions rounded to `dtype`, ties to even; past its range, what an infinity casts to."""
+    info = jnp.finfo(dtype)
+
+    def one(value):
+        size = abs(Fraction(value))
+        power = size.numerator.bit_length() - size.denominator.bit_length()
+        power -= size < Fraction(2) ** power
+        ulp = Fraction(2) ** (max(power, int(info.minexp)) - int(info.nmant))
+        size = round(size / ulp) * ulp
+        size = float(size) if size <= float(info.max) else np.inf
+        return -size if value < 0 else size
+
+    with np.errstate(all="ignore"):
+        return np.asarray(np.frompyfunc(one, 1, 1)(values), np.float64).astype(dtype)
+
+
+def any_floats(rng, shape, dtype):
+    """Finite floats with random bits: the whole range, subnormals too."""
+    dtype = np.dtype(dtype)
+    x = np.frombuffer(rng.bytes(int(np.prod(shape)) * dtype.itemsize), dtype).reshape(shape)
+    with np.errstate(all="ignore"):
+        return np.where(np.isfinite(x.astype(np.float64)), x, np.zeros((), dtype))

@@ -10,6 +10,15 @@ if TYPE_CHECKING:
     from lastbit._interpreter.errors import UnsupportedPrimitiveError as UnsupportedPrimitiveError
     from lastbit._transforms.doubledouble import doubledouble as doubledouble
     from lastbit._transforms.number import DoubleDouble as DoubleDouble
+    from lastbit._transforms.reductions import cumsum as cumsum
+    from lastbit._transforms.reductions import dot as dot
+    from lastbit._transforms.reductions import mean as mean
+    from lastbit._transforms.reductions import norm as norm
+    from lastbit._transforms.reductions import psum as psum
+    from lastbit._transforms.reductions import segment_sum as segment_sum
+    from lastbit._transforms.reductions import std as std
+    from lastbit._transforms.reductions import sum as sum
+    from lastbit._transforms.reductions import var as var
     from lastbit._transforms.user_rules import register_rule as register_rule
 
     _DoubleDouble = DoubleDouble
@@ -23,18 +32,13 @@ _MODULES = {
     "doubledouble": "_transforms.doubledouble",
     "register_rule": "_transforms.user_rules",
     "sweep": "_audit.sweep",
-}
+} | dict.fromkeys(
+    ("cumsum", "dot", "mean", "norm", "psum", "segment_sum", "std", "sum", "var"),
+    "_transforms.reductions",
+)
 _ALIASES = {"_DoubleDouble": "DoubleDouble"}  # the name that JAX once gave it
 
-__all__ = [
-    "DoubleDouble",
-    "Report",
-    "UnsupportedPrimitiveError",
-    "audit",
-    "doubledouble",
-    "register_rule",
-    "sweep",
-]
+__all__ = sorted(_MODULES)
 
 
 def __getattr__(name: str) -> Any:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import math
 import os
 import sys
 import weakref
@@ -96,6 +97,14 @@ def module_cache(module_context: Any) -> dict[Any, Any]:
     """A dictionary that lives as long as the module being lowered."""
     cache: dict[Any, Any] = module_context.cached_primitive_lowerings
     return cache
+
+
+def automatic_devices(module_context: Any) -> int:
+    """How many devices the compiler may split an array among, where it is lowering."""
+    axes = module_context.axis_context
+    if hasattr(axes, "manual_axes"):
+        return math.prod(n for name, n in axes.mesh.shape.items() if name not in axes.manual_axes)
+    return int(axes.num_devices)
 
 
 def automatic(mesh: Any) -> Any:

@@ -53,6 +53,10 @@ class Arithmetic(abc.ABC):
     def around(self, inner: "Arithmetic") -> "Arithmetic":
         """The arithmetic of a function that was itself transformed with `inner`."""
 
+    def is_exact(self, site: Site) -> bool:
+        """Whether a sum at `site` is promised to be exact, even in an outer arithmetic."""
+        return False
+
     def at_site(
         self, call: "Call", compute: "Callable[[Call], Sequence[Value]]"
     ) -> Sequence[Value]:
@@ -91,6 +95,7 @@ class Run:
     """What all the sites of one interpreted program share."""
 
     x64: bool  # the setting that the program was traced under
+    devices: int = field(default_factory=jax.device_count)  # that an array may be split among
     has_effects: bool = True  # whether prints and other side effects take place
     notes: Notes = field(default_factory=Notes)
     warned: set[str] = field(default_factory=set)

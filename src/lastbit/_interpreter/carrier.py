@@ -71,7 +71,12 @@ def _abstract_eval(
 
 @_compat.weakref_lru_cache
 def _interpreted(
-    jaxpr: _compat.Jaxpr, arithmetic: Arithmetic, inputs: Layout, outputs: Layout, x64: bool
+    jaxpr: _compat.Jaxpr,
+    arithmetic: Arithmetic,
+    inputs: Layout,
+    outputs: Layout,
+    x64: bool,
+    devices: int,
 ) -> Any:
     program: Any = weakref.ref(jaxpr)
 
@@ -85,7 +90,9 @@ def _interpreted(
                 group(arrays, inputs), inputs, jaxpr.in_avals, strict=True
             )
         ]
-        results = interpret(_compat.without_refs(jaxpr, x64), operands, arithmetic, Run(x64))
+        results = interpret(
+            _compat.without_refs(jaxpr, x64), operands, arithmetic, Run(x64, devices)
+        )
         return flatten(
             to_leaves(convert(result, format)) if format else [leave(result, aval)]
             for result, format, aval in zip(results, outputs, jaxpr.out_avals, strict=True)
@@ -95,7 +102,8 @@ def _interpreted(
 
 
 def _lower(context: Any, *operands: Any, jaxpr: _compat.Jaxpr, **params: Any) -> Sequence[Any]:
-    run = _interpreted(jaxpr, *(params[n] for n in ("arithmetic", "inputs", "outputs", "x64")))
+    options = (params[name] for name in ("arithmetic", "inputs", "outputs", "x64"))
+    run = _interpreted(jaxpr, *options, _compat.automatic_devices(context.module_context))
 
     def guarded(*arrays: Any) -> Any:  # calls in a row fuse as kernels in a row do
         return run(*guard(arrays, operation_count(run.trace(*arrays).jaxpr.jaxpr)))

@@ -51,7 +51,8 @@ class Extended(Arithmetic):
         return call.run_as_traced()
 
     def around(self, inner: Arithmetic) -> "Extended":
-        assert isinstance(inner, Extended)
+        if not isinstance(inner, Extended):
+            return self
         words = self.words * inner.words
         if words > MOST_WORDS:
             raise ValueError(

@@ -29,6 +29,20 @@ def _extended(fun: Callable[..., Any], words: int = 2, keep_tail: bool = True) -
     return extend(fun, Extended(words), DoubleDouble if keep_tail else None)
 
 
+def keeping_tails(
+    fun: Callable[..., Any], static_argnames: Any = None, static_argnums: Any = None
+) -> Callable[..., Any]:
+    """`fun`; but given a `DoubleDouble`, it runs in extended precision and returns them."""
+    extended = extend(fun, Extended(2), DoubleDouble, static_argnums, static_argnames)
+
+    @functools.wraps(fun, updated=())
+    def either(*args: Any, **kwargs: Any) -> Any:
+        leaves = jax.tree.leaves((args, kwargs), is_leaf=lambda x: isinstance(x, Stored))
+        return (extended if any(isinstance(x, Stored) for x in leaves) else fun)(*args, **kwargs)
+
+    return either
+
+
 class _Options:
     """Static arguments, as one hashable leaf."""
 

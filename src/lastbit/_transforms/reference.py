@@ -1,6 +1,6 @@
 """The audit's reference: float64 words, casts as the identity, and literals as written."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ from lastbit._interpreter import carrier
 from lastbit._interpreter.arithmetic import Arithmetic, Call, Rule, Value, has_float_dtype
 from lastbit._interpreter.errors import UnsupportedPrimitiveError
 from lastbit._transforms.rules import find_rule
+from lastbit._transforms.rules.exact_sums import stated_exact_rule
 from lastbit._transforms.rules.table import USER_RULES
 from lastbit._words import Format, Words
 from lastbit._words.convert import convert
@@ -55,27 +56,8 @@ class Reference(Arithmetic):
         if name == "reduce_precision" or (is_cast and format):
             return lambda call: [convert(call.operands[0], call.out_formats[0])]
         if self.words == 1 and not function and _runs_natively(call):
-            return self._natively
+            return lambda call: run_in(call, call.operands, lambda dtype: self.format(dtype).dtype)
         return find_rule(call, function)
-
-    def _natively(self, call: Call) -> Sequence[Value]:
-        arrays = [x.head if isinstance(x, Words) else x for x in call.operands]
-        params = call.params
-        if call.site.name in _SCATTERS:  # their parameters hold a jaxpr in the narrow dtype
-            options = {
-                name: params[name] for name in ("indices_are_sorted", "unique_indices", "mode")
-            }
-            results = [_SCATTERS[call.site.name](*arrays, params["dimension_numbers"], **options)]
-        else:
-            changes: dict[str, Any] = {
-                name: self.format(params[name]).dtype
-                for name in _DTYPE_PARAMS
-                if params.get(name) is not None and is_inexact(params[name])
-            }
-            if "precision" in params:
-                changes["precision"] = (lax.Precision.HIGHEST,) * 2
-            results = call.bind(*arrays, **changes)
-        return [Words([x], 1) if has_float_dtype(x) else x for x in results]
 
     def unsupported(self, call: Call) -> Sequence[Value]:
         raise UnsupportedPrimitiveError(
@@ -87,12 +69,35 @@ class Reference(Arithmetic):
         return self
 
 
+def run_in(
+    call: Call, operands: Sequence[Value], dtype_for: Callable[[np.dtype], np.dtype]
+) -> Sequence[Value]:
+    """The primitive itself on one-word `operands`, with other dtypes in its parameters too."""
+    arrays = [x.head if isinstance(x, Words) else x for x in operands]
+    params = call.params
+    if call.site.name in _SCATTERS:  # their parameters hold a jaxpr in the traced dtype
+        options = {name: params[name] for name in ("indices_are_sorted", "unique_indices", "mode")}
+        results = [_SCATTERS[call.site.name](*arrays, params["dimension_numbers"], **options)]
+    else:
+        changes: dict[str, Any] = {
+            name: dtype_for(params[name])
+            for name in _DTYPE_PARAMS
+            if params.get(name) is not None and is_inexact(params[name])
+        }
+        if "precision" in params and has_float_dtype(result := call.site.out_avals[0]):
+            changes["preferred_element_type"] = dtype = dtype_for(result.dtype)
+            if real_dtype(dtype) == FLOAT64:
+                changes["precision"] = (lax.Precision.HIGHEST,) * 2
+        results = call.bind(*arrays, **changes)
+    return [Words([x], 1) if has_float_dtype(x) else x for x in results]
+
+
 def _runs_natively(call: Call) -> bool:
     name = call.site.name
     holds_program = any(map(_compat.is_jaxpr, call.params.values())) and name not in _SCATTERS
     primitive = call.site.equation.primitive
     built_in = _compat.is_built_in(primitive) and primitive not in USER_RULES
-    return built_in and not holds_program and name not in _AS_TRACED
+    return built_in and not (holds_program or name in _AS_TRACED or stated_exact_rule(call))
 
 
 def _is_float64(aval: Any) -> bool:
@@ -102,11 +107,9 @@ def _is_float64(aval: Any) -> bool:
 def _widths(jaxpr: Any, words: int) -> Iterator[int]:
     """For each float that a program makes, the float64 words that have twice its digits."""
     for equation in jaxpr.eqns:
-        is_carrier = equation.primitive is carrier.carrier_p
+        nested = equation.params["arithmetic"] if equation.primitive is carrier.carrier_p else None
         for inner in jax.extend.core.jaxprs_in_params(equation.params):
-            yield from _widths(
-                inner, words * equation.params["arithmetic"].words if is_carrier else words
-            )
+            yield from _widths(inner, words * (nested.format(FLOAT64).count if nested else 1))
         # A Python number is a weak float64 on its way into a narrower program.
         only_passes = equation.primitive.name in ("broadcast_in_dim", "convert_element_type", "jit")
         for aval in (variable.aval for variable in equation.outvars):

@@ -1,4 +1,4 @@
-"""Turning a Python function into a call of the carrier, in extended precision."""
+"""Turning a Python function into a call of the carrier."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -9,7 +9,7 @@ import jax
 from lastbit import _compat
 from lastbit._interpreter import carrier
 from lastbit._interpreter.arguments import ArgumentSplitter, CallShape, per_function
-from lastbit._interpreter.arithmetic import has_float_dtype
+from lastbit._interpreter.arithmetic import Arithmetic, has_float_dtype
 from lastbit._interpreter.layout import flatten, group
 from lastbit._transforms.extended import Extended
 from lastbit._transforms.stored import Stored
@@ -18,7 +18,7 @@ from lastbit._transforms.stored import Stored
 def _stage(
     fun: Callable[..., Any],
     shape: CallShape,
-    arithmetic: Extended,
+    arithmetic: Arithmetic,
     wrap: type[Stored] | None,
     values: Sequence[Any],
 ) -> Any:
@@ -34,9 +34,9 @@ def _stage(
     avals = [x._aval() if isinstance(x, Stored) else jax.typeof(x) for x in values]
     jaxpr = _compat.without_dead_code(_compat.trace(flat_fun, avals))
     inputs = tuple(x._format if isinstance(x, Stored) else None for x in values)
-    # An argument of four words keeps them all.
-    words = max(arithmetic.words, *(format.count for format in inputs if format), 0)
-    arithmetic = Extended(words, arithmetic.round_unsupported)
+    if isinstance(arithmetic, Extended):  # an argument of four words keeps them all
+        words = max(arithmetic.words, *(format.count for format in inputs if format), 0)
+        arithmetic = Extended(words, arithmetic.round_unsupported)
     # A DoubleDouble that `fun` returns is made of arrays, and must not be wrapped twice.
     returned = jax.tree.leaves(
         structures[0].unflatten(jaxpr.out_avals), is_leaf=lambda x: isinstance(x, Stored)
@@ -62,7 +62,7 @@ def _stage(
 
 @per_function
 def _jitted(get_fun: Callable[[], Callable[..., Any]]) -> Any:
-    def staged(shape: CallShape, arithmetic: Extended, wrap: Any, *values: Any) -> Any:
+    def staged(shape: CallShape, arithmetic: Arithmetic, wrap: Any, *values: Any) -> Any:
         return _stage(get_fun(), shape, arithmetic, wrap, values)
 
     staged.__name__ = getattr(get_fun(), "__name__", "doubledouble")
@@ -94,7 +94,7 @@ _SPLITTER = ArgumentSplitter(_twice, whole=(Stored,))
 
 def extend(
     fun: Callable[..., Any],
-    arithmetic: Extended,
+    arithmetic: Arithmetic,
     wrap: type[Stored] | None,
     static_argnums: Any = None,
     static_argnames: Any = None,

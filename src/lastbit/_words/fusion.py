@@ -48,6 +48,13 @@ def fence(tree: Any) -> Any:
     return unpack(jax.tree.unflatten(structure, _fence_arrays(*leaves)))
 
 
+def apart(fun: Callable[[Any], Array], x: Any) -> Array:
+    """`fun(x)`, fused with none of its readers. Unlike a fence, it copies nothing."""
+    like = jax.eval_shape(fun, x)
+    always = lax.optimization_barrier(jnp.bool_(True))
+    return lax.cond(always, fun, lambda _: jnp.zeros(like.shape, like.dtype), x)
+
+
 def _fence_words(*words: Array) -> Sequence[Array]:
     first = words[0]
     same = all((w.shape, w.dtype) == (first.shape, first.dtype) for w in words)

@@ -13,7 +13,7 @@ from lastbit._words.container import move
 from lastbit._words.reduce import total
 
 
-def _all_reduce(
+def all_reduce(
     combine: Callable[[Words, Any], Words],
     *operands: Words,
     axes: Any,
@@ -26,12 +26,12 @@ def _all_reduce(
     return [combine(move(gather, x), [0]) if names else x for x in local]
 
 
-computes("psum", "psum_invariant", domain="both")(functools.partial(_all_reduce, total))
+computes("psum", "psum_invariant", domain="both")(functools.partial(all_reduce, total))
 computes("pmax")(
-    functools.partial(_all_reduce, lambda x, axes: order.extreme_mask(x, axes, True)[0])
+    functools.partial(all_reduce, lambda x, axes: order.extreme_mask(x, axes, True)[0])
 )
 computes("pmin")(
-    functools.partial(_all_reduce, lambda x, axes: order.extreme_mask(x, axes, False)[0])
+    functools.partial(all_reduce, lambda x, axes: order.extreme_mask(x, axes, False)[0])
 )
 
 

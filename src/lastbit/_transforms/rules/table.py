@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from lastbit._formats import FLOAT64, complex_dtype, is_complex
 from lastbit._interpreter.arithmetic import Call, Rule, Value, has_float_dtype
+from lastbit._transforms.rules.exact_sums import stated_exact_rule
 from lastbit._words import Format, Words
 from lastbit._words.convert import convert, from_integer, working_format
 
@@ -18,6 +19,8 @@ def find_rule(call: Call, function: str | None = None) -> Rule | None:
     """The rule of a primitive, or of the JAX `function` that the site calls, listed as "name()"."""
     if call.site.equation.primitive in USER_RULES:
         return USER_RULES[call.site.equation.primitive]
+    if not function and (exact := stated_exact_rule(call)):
+        return exact
     name = f"{function}()" if function else call.site.name
     avals = filter(has_float_dtype, call.site.in_avals + call.site.out_avals)
     return RULES.get((name, any(is_complex(aval.dtype) for aval in avals)))

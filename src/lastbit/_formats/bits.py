@@ -1,0 +1,62 @@
+"""Floats as integers times powers of two. Integer code sees the subnormals that XLA flushes.
+
+Both directions need x64, as a lowering has.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from lastbit._formats import FLOAT32, bits_dtype, precision
+
+# Whether to go up, from the kept units and the dropped fraction of one, times 2**64.
+Rounding = Callable[[Array, Array], Array]
+
+
+class Decoded(NamedTuple):
+    """±units · 2**exponent, with units below 2**width. An infinity or NaN gives some number."""
+
+    negative: Array
+    units: Array
+    exponent: Array
+    width: int
+
+
+def decode(x: Array) -> Decoded:
+    x = x if x.dtype.itemsize > 1 else x.astype(FLOAT32)
+    info = jnp.finfo(x.dtype)
+    bits = lax.bitcast_convert_type(x, bits_dtype(x.dtype)).astype(np.int64)
+    size = bits & ((1 << (info.bits - 1)) - 1)
+    above_lowest = lax.max((size >> info.nmant) - 1, np.int64(0))
+    units = size - (above_lowest << info.nmant)
+    return Decoded(bits < 0, units, above_lowest + (info.minexp - info.nmant), info.nmant + 1)
+
+
+def to_nearest(kept: Array, fraction: Array) -> Array:
+    return (fraction | (kept & 1)) > np.uint64(1 << 63)
+
+
+def encode(
+    negative: Array, units: Array, exponent: Array, dtype: Any, goes_up: Rounding = to_nearest
+) -> Array:
+    """±units · 2**exponent, rounded once to `dtype`. Past its range, what an infinity casts to."""
+    info, units = jnp.finfo(dtype), units.astype(np.uint64)
+    lowest, zeros = info.minexp - info.nmant, lax.clz(units)
+    units, exponent = units << lax.min(zeros, np.uint64(63)), exponent - zeros.astype(np.int64)
+    place = jnp.where(units == 0, lowest, jnp.maximum(exponent + 64 - precision(dtype), lowest))
+    dropped = jnp.clip(place - exponent, 1, 127).astype(np.uint64)
+    within = lax.min(dropped, np.uint64(64))
+    kept = (units >> 1) >> (within - 1)
+    kept += goes_up(kept, (units << (64 - within)) >> (dropped - within))
+    if np.dtype(dtype).itemsize == 1:  # their layouts vary, and float32 holds each value
+        scale = lax.bitcast_convert_type((jnp.minimum(place, 64) + 1023) << 52, np.float64)
+        size = (kept.astype(np.float64) * scale).astype(FLOAT32)
+        size = jnp.where(size > float(info.max), np.inf, size)
+        return jnp.where(negative, -size, size).astype(dtype)
+    top = (1 << info.nexp) - 1
+    bits = (jnp.minimum(place - lowest, top).astype(np.uint64) << info.nmant) + kept
+    bits = jnp.minimum(bits, top << info.nmant) | (negative.astype(np.uint64) << (info.bits - 1))
+    return lax.bitcast_convert_type(bits.astype(f"uint{info.bits}"), dtype)

@@ -1,0 +1,220 @@
+"""The exact reductions against `fractions`."""
+
+import math
+from fractions import Fraction
+
+import jax
+import jax.numpy as jnp
+import mpmath
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import lastbit as lb
+from oracle import any_floats, exact, nearest, same_floats
+
+SLOW = pytest.mark.slow
+DTYPES = [
+    "bfloat16",
+    "float32",
+    "float64",
+    "float8_e4m3fn",
+    *(
+        pytest.param(name, marks=SLOW)
+        for name in ("float16", "float8_e5m2", "float8_e4m3fnuz", "float8_e3m4")
+    ),
+]
+WIDE = [
+    "float32",
+    "float64",
+    pytest.param("bfloat16", marks=SLOW),
+    pytest.param("float16", marks=SLOW),
+]
+
+
+@pytest.fixture
+def dtype(request):
+    with jax.enable_x64(request.param in ("float64", "complex128")):
+        yield jnp.dtype(request.param)
+
+
+def each(dtypes):
+    return pytest.mark.parametrize("dtype", dtypes, indirect=True)
+
+
+def hard_rows(rng, dtype, length=24, each=12):
+    """Rows over the whole range, that cancel, that overflow on the way, and near ties."""
+    info = jnp.finfo(dtype)
+    wild = any_floats(rng, (each, length), dtype)
+    cancelling = any_floats(rng, (each, length), dtype)
+    half = length // 2 - 1
+    cancelling[:, half : 2 * half] = -cancelling[:, :half]
+    tiny = (rng.integers(-9, 9, (each, length)) * float(info.smallest_subnormal)).astype(dtype)
+    ordinary = rng.standard_normal((each, length)).astype(dtype)
+    top, eps, least = float(info.max), float(info.eps), float(info.smallest_subnormal)
+    edges = np.zeros((9, length))
+    edges[:8, :5] = [
+        [top, top, -top, 0, 0],
+        [top, top, least, -top, -top],
+        [top, top, 0, 0, 0],
+        [1, eps / 2, 0, 0, 0],
+        [1 + eps, eps / 2, 0, 0, 0],
+        [1, eps / 2, least, top, -top],
+        [-1 - eps, -eps / 2, least, 0, 0],
+        [2, -eps / 2, -least, 0, 0],
+    ]
+    rows = np.concatenate([wild, cancelling, tiny, ordinary, edges.astype(dtype)])
+    return rng.permuted(rows, axis=1)
+
+
+def same_values(actual, expected):
+    assert actual.dtype == expected.dtype
+    np.testing.assert_array_equal(*(np.asarray(x).astype(np.float64) for x in (actual, expected)))
+
+
+@each(DTYPES)
+def test_sums_and_means_are_correctly_rounded(dtype):
+    x = hard_rows(np.random.default_rng(0), dtype)
+    total, mean = jax.jit(lambda x: (lb.sum(x, 1), lb.mean(x, 1)))(x)
+    expected = exact(x).sum(1)
+    same_floats(total, nearest(expected, dtype))
+    same_values(mean, nearest(expected / x.shape[1], dtype))
+    plain = np.asarray(jnp.sum(x, 1)).astype(np.float64)
+    assert np.any(plain != np.asarray(total).astype(np.float64))
+
+
+@pytest.mark.parametrize("width", [32, 64])
+@given(data=st.data())
+def test_any_floats_have_their_exact_sum(width, data):
+    floats = st.floats(width=width, allow_nan=False, allow_infinity=False)
+    values = data.draw(st.lists(floats, max_size=8))
+    values += [-v for v in data.draw(st.lists(st.sampled_from([0.0, *values]), max_size=8))]
+    x = np.array(data.draw(st.permutations(values)) + [0] * (16 - len(values)), f"float{width}")
+    with jax.enable_x64(width == 64):
+        same_floats(lb.sum(x), nearest(exact(x).sum(), x.dtype))
+
+
+def integer_sum(x):
+    """Along the last axis; faster than adding Fractions."""
+
+    def row(values):
+        ratios = map(float.as_integer_ratio, values)
+        return Fraction(sum(n << (1075 - d.bit_length()) for n, d in ratios), 2**1074)
+
+    return np.array([row(r) for r in np.atleast_2d(x).astype(np.float64).tolist()], object)
+
+
+@each(DTYPES[:3] + [pytest.param("float16", marks=SLOW), pytest.param("float8_e5m2", marks=SLOW)])
+def test_long_sums_are_exact_whether_or_not_one_pass_is_enough(dtype):
+    rng, n, info = np.random.default_rng(1), 70_003, jnp.finfo(dtype)
+    ordinary, wild = rng.standard_normal(n).astype(dtype), any_floats(rng, n, dtype)
+    tie = np.zeros(n, dtype)
+    tie[[5, 60_000]] = 1, float(info.eps) / 2
+    above = tie.copy()
+    above[5 + n // 16] = info.smallest_subnormal
+    cases = [ordinary, wild, tie, above, np.zeros(n, dtype), np.full(n, info.smallest_subnormal)]
+    cases += [np.concatenate([x[: n // 2], -x[: n // 2][::-1], x[-1:]]) for x in (ordinary, wild)]
+    cases.append((ordinary.astype(float) * 2.0 ** rng.integers(-12, 4, n)).astype(dtype))
+    for x in cases:
+        same_floats(lb.sum(x), nearest(integer_sum(x)[0], dtype))
+    for special in (np.inf, np.nan):
+        assert repr(float(lb.sum(jnp.asarray(ordinary).at[9].set(special)))) == repr(special)
+
+
+@each(["float32", pytest.param("float64", marks=SLOW)])
+def test_row_means_of_a_large_array(dtype):
+    rng = np.random.default_rng(2)
+    for x in (rng.random((400, 50)).astype(dtype), hard_rows(rng, dtype, 50, 98)[:400]):
+        same_values(lb.mean(x.T, 0), nearest(integer_sum(x) / 50, dtype))
+
+
+@each(DTYPES[1:3] + [pytest.param(name, marks=SLOW) for name in ("bfloat16", "float8_e5m2")])
+def test_dot_products_are_correctly_rounded(dtype):
+    rng = np.random.default_rng(3)
+    a = hard_rows(rng, dtype)
+    b = np.where(rng.random((len(a), 1)) < 0.5, np.ones((), dtype), any_floats(rng, a.shape, dtype))
+    same_values(jax.jit(jax.vmap(lb.dot))(a, b), nearest((exact(a) * exact(b)).sum(1), dtype))
+    same_values(lb.dot(a, b[:5].T), nearest(exact(a) @ exact(b[:5].T), dtype))
+
+
+@each(WIDE)
+def test_segments_and_prefixes_are_correctly_rounded(dtype):
+    rng = np.random.default_rng(4)
+    x = hard_rows(rng, dtype)
+    order, ids = rng.permutation(x.size), np.arange(x.size) // x.shape[1]
+    totals = lb.segment_sum(x.ravel()[order], ids[order] - 1, len(x))  # drops the first row
+    same_floats(totals, nearest(np.append(exact(x).sum(1)[1:], 0), dtype))
+    same_floats(lb.cumsum(x, 1), nearest(exact(x).cumsum(1), dtype))
+
+
+def test_long_segments_do_not_drift():
+    x = np.random.default_rng(5).random((70_001, 2), np.float32)
+    ids = np.arange(len(x)) % 2
+    expected = nearest(np.stack([integer_sum(x[i::2].T) for i in range(2)]), np.float32)
+    same_floats(lb.segment_sum(x, ids), expected)
+    assert np.any(jax.ops.segment_sum(x, ids) != expected)
+
+
+def within_an_ulp(actual, expected):
+    info, rounded = jnp.finfo(actual.dtype), nearest(expected, actual.dtype).astype(np.float64)
+    for value, true, best in zip(
+        np.asarray(actual).astype(np.float64), expected, rounded, strict=True
+    ):
+        if value != best and math.isfinite(best):
+            ulp = max(
+                2.0 ** (math.frexp(best)[1] - 1) * float(info.eps) * bool(best),
+                info.smallest_subnormal,
+            )
+            assert abs(Fraction(value) - true) < Fraction(float(ulp))
+        else:
+            np.testing.assert_equal(value, best)
+
+
+def root(values):
+    with mpmath.workprec(300):
+        roots = [mpmath.sqrt(mpmath.mpf(v.numerator) / v.denominator) for v in values]
+        return np.array([int(r.man) * Fraction(2) ** int(r.exp) for r in roots], object)
+
+
+@each(WIDE + [pytest.param("float8_e4m3fn", marks=SLOW)])
+def test_variances_and_norms_are_within_an_ulp_and_never_overflow(dtype):
+    rng, info = np.random.default_rng(6), jnp.finfo(dtype)
+    close = (1 + rng.integers(0, 2, (3, 24)) * float(info.eps)) * [[1], [float(info.max) / 2], [64]]
+    x = np.concatenate([hard_rows(rng, dtype), close.astype(dtype), np.full((1, 24), info.max)])
+    var, std, norm = jax.jit(lambda x: (lb.var(x, 1, ddof=1), lb.std(x, 1), lb.norm(x, axis=1)))(x)
+    values = exact(x)
+    squares = ((values - values.sum(1, keepdims=True) / 24) ** 2).sum(1)
+    within_an_ulp(var, squares / 23)
+    within_an_ulp(std, root(squares / 24))
+    within_an_ulp(norm, root((values**2).sum(1)))
+
+
+def test_infinities_and_nans_follow_ieee():
+    inf, nan, top = np.inf, np.nan, np.finfo(np.float32).max
+    x = np.float32([[inf, -top, -top], [-inf, 1, 2], [inf, -inf, 0], [nan, 1, inf], [1, 2, 3]])
+    sums = [inf, -inf, nan, nan, 6]
+    same_floats(lb.sum(x, 1), sums)
+    same_floats(lb.mean(x, 1), np.divide(sums, 3))
+    same_floats(lb.segment_sum(x.ravel(), np.arange(15) // 3), sums)
+    same_floats(lb.cumsum(x[2, ::-1]), [0, -inf, nan])
+    same_floats(lb.norm(x, axis=1)[:4], [inf, inf, inf, nan])
+    same_floats(lb.var(x, 1)[:4], [nan] * 4)
+    b = np.float32([[0, -1e-45], [1, 1], [1, 0]])
+    products = [[nan, -inf], [nan, inf], [nan, -inf], [nan, nan], [5, 2]]
+    same_floats(lb.dot(x, b), products)
+    same_floats(lb.dot(x, b[:, 1]), np.array(products)[:, 1])
+
+
+@each(["complex64", pytest.param("complex128", marks=SLOW)])
+def test_complex_parts_are_each_correctly_rounded(dtype):
+    rng, real = np.random.default_rng(7), jnp.finfo(dtype).dtype
+    a, b, c, d = (rng.standard_normal((4, 30)) * 2.0 ** rng.integers(-20, 20, (4, 30))).astype(real)
+    x, y = jax.lax.complex(a, b), jax.lax.complex(c, d)
+    a, b, c, d = map(exact, (a, b, c, d))
+    mean, product, norm = jax.jit(lambda x, y: (lb.mean(x), lb.dot(x, y), lb.norm(x)))(x, y)
+    expected = [a.sum() / 30, b.sum() / 30, a @ c - b @ d, a @ d + b @ c]
+    same_floats(
+        [mean.real, mean.imag, product.real, product.imag], nearest(np.array(expected), real)
+    )
+    within_an_ulp(norm[None], root([a @ a + b @ b]))
