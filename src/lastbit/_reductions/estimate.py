@@ -109,7 +109,8 @@ def _whole(x: Array) -> tuple[Array, Array]:
 
 def estimate(x: Array, over: Over, dtype: Any, divisor: Array | None) -> tuple[Array, Array]:
     """The sum or the mean, and whether every output is certainly the correctly rounded one."""
-    count, errors, over = 0, [], replace(over, is_lean=False)
+    count, over = 0, replace(over, is_lean=False)
+    errors: list[Array] = []
     while not errors or (
         x.size >= LARGE and x.shape[over.longest(x.shape)] >= _AGAIN * over.devices
     ):

@@ -16,11 +16,12 @@ from lastbit._reductions.estimate import estimate
 from lastbit._reductions.leading import Leading
 from lastbit._reductions.over import GROUP, LARGE, Over, from_blocks, in_blocks, in_chunks
 from lastbit._reductions.results import Summation, by_parts, finish, summation
-from lastbit._reductions.terms import Term, from_integers, terms_of
+from lastbit._reductions.terms import Term, from_integers
 from lastbit._reductions.windows import Addends, exact_sum, outline_if
 from lastbit._words import Format, Words
+from lastbit._words.error_free import to_bits
 
-_EXPONENTS, _LOWEST, _PIECE = 2048, -1074, 27  # of float64
+_BINS, _PIECE = 4096, 26  # float64's signs and exponents, and half of its stored significand
 
 
 def total(x: Words, over: Over, format: Format, divisor: Array | None = None) -> Words:
@@ -33,7 +34,7 @@ def _real_total(format: Format, x: Words, *, over: Over, divisor: Array | None) 
     is_large = size >= LARGE and length >= GROUP * over.devices
     simple = len(x.parts) == 1 and is_inexact(x.dtype)
     local = replace(over, names=(), groups=None).count(x.shape)
-    in_bins = simple and x.dtype == FLOAT64 and 32 * _EXPONENTS <= local < 1 << (63 - _PIECE)
+    in_bins = simple and x.dtype == FLOAT64 and 16 * _BINS <= local < 1 << (62 - _PIECE)
     in_bins &= over.devices == 1  # or else whole tables would cross devices
 
     def exactly() -> Words:
@@ -49,31 +50,31 @@ def _real_total(format: Format, x: Words, *, over: Over, divisor: Array | None) 
 
 
 def _binned(x: Array, over: Over) -> Summation:
-    """Float64 has 50 windows, so its terms are first added by exponent, as in xsum (Neal, 2015)."""
+    """Float64 has 50 windows, so it is first added by sign and exponent (Neal's xsum, 2015)."""
     kept = [1 if i in over.axes else n for i, n in enumerate(x.shape)]
-    rows = lax.iota(np.int32, math.prod(kept)).reshape(kept) * _EXPONENTS
+    rows = lax.iota(np.int32, math.prod(kept)).reshape(kept) * _BINS
 
     def add(tables: Sequence[Array], chunk: Array) -> list[Array]:
-        (term,) = terms_of(chunk)
-        places = rows + (term.exponent - _LOWEST).astype(np.int32)
+        bits, mask = to_bits(chunk), (1 << _PIECE) - 1
+        places = rows + ((bits >> 52).astype(np.int32) & (_BINS - 1))
+        hidden = jnp.where(bits & (2047 << 52) == 0, 0, 1 << _PIECE)
+        pieces = bits & mask, ((bits >> _PIECE) & mask) | hidden
         options: Any = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
-        return [
-            table.at[places].add(term.digit(term.exponent + i * _PIECE, _PIECE), **options)
-            for i, table in enumerate(tables)
-        ]
+        return [t.at[places].add(piece, **options) for t, piece in zip(tables, pieces, strict=True)]
 
-    empty = [jnp.zeros(rows.size * _EXPONENTS, np.int64)] * 2
+    empty = [jnp.zeros(rows.size * _BINS, np.int64)] * 2
     tables = in_chunks(add, empty, [x], [over.longest(x.shape)], over.devices)
-    shape = [n for i, n in enumerate(x.shape) if i not in over.axes]
-    tables = [table.reshape(*shape, _EXPONENTS) for table in tables]
+    shape = tuple(n for i, n in enumerate(x.shape) if i not in over.axes)
+    tables = [table.reshape(*shape, 2, _BINS // 2) for table in tables]
 
     def terms(*tables: Array) -> list[Term]:
-        exponents = lax.iota(np.int64, _EXPONENTS) + _LOWEST
+        exponents = jnp.maximum(lax.iota(np.int64, _BINS // 2), 1) - 1075
         return [from_integers(table, exponents + i * _PIECE) for i, table in enumerate(tables)]
 
-    bins = Addends(tables, replace(over, axes=(len(shape),)), terms)
-    special = over.everything(x.ndim).max(~jnp.isfinite(x)) > 0
-    outline = outline_if(special, lambda: Addends([x], over).sum(lambda t: t.outline), tuple(shape))
+    signed = [table[..., 0, :] - table[..., 1, :] for table in tables]
+    bins = Addends(signed, replace(over, axes=(len(shape),)), terms)
+    special = over.across(jnp.count_nonzero(tables[1][..., -1])) > 0
+    outline = outline_if(special, lambda: Addends([x], over).sum(lambda t: t.outline), shape)
 
     def summed(more: Sequence[Addends]) -> tuple[Leading, Array]:
         return exact_sum([bins, *more])[0], outline

@@ -163,8 +163,10 @@ def _spread(kind: str, summary: str) -> Callable[..., Array]:
         if correction is not None and ddof != 0:
             raise ValueError("Pass ddof or correction, not both.")
         options = {"axis": _axes(axis), "names": _names(axis_name), "keepdims": keepdims}
-        options |= {"kind": kind, "ddof": float(ddof if correction is None else correction)}
-        return _run(_statistic, accumulate, a, where, mean, dtype=dtype, **options)
+        ddof = float(ddof if correction is None else correction)
+        return _run(
+            _statistic, accumulate, a, where, mean, kind=kind, dtype=dtype, ddof=ddof, **options
+        )
 
     spread.__name__ = spread.__qualname__ = kind
     spread.__doc__ = f"""{summary}, within an ulp and with no overflow on the way.
@@ -284,14 +286,15 @@ def segment_sum(
 
     `accumulate` is as in `lastbit.sum`. It takes the place of `bucket_size`, which is ignored.
     """
-    if num_segments is None:
+    count: Any = num_segments
+    if count is None:
         with jax.ensure_compile_time_eval():
-            num_segments = jnp.max(jnp.asarray(segment_ids), initial=0) + bool(np.size(segment_ids))
-    if isinstance(num_segments, jax.core.Tracer):
+            count = jnp.max(jnp.asarray(segment_ids), initial=0) + bool(np.size(segment_ids))
+    if isinstance(count, jax.core.Tracer):
         raise TypeError("Under a transformation, segment_sum needs a static num_segments.")
     options = {"indices_are_sorted": indices_are_sorted, "unique_indices": unique_indices}
     options |= {"mode": mode} | ({} if out_sharding is None else {"out_sharding": out_sharding})
-    count = operator.index(num_segments)
+    count = operator.index(count)
     return _run(_segment_sum, accumulate, data, segment_ids, num_segments=count, **options)
 
 
