@@ -136,6 +136,17 @@ def untyped(aval: Any) -> Any:
     return core.ShapedArray(aval.shape, aval.dtype) if isinstance(aval, core.ShapedArray) else aval
 
 
+@contextlib.contextmanager
+def kernel_settings() -> Iterator[None]:
+    """What kernels are written for. The user's own settings acted when the program was traced."""
+    with (
+        jax.enable_x64(True),
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+    ):
+        yield
+
+
 def lower_untyped(fun: Callable[..., Any], context: Any, *operands: Any) -> Sequence[Any]:
     """Lower `fun` with x64 on, and with sharding left to the compiler.
 
@@ -145,7 +156,7 @@ def lower_untyped(fun: Callable[..., Any], context: Any, *operands: Any) -> Sequ
         avals_in=[untyped(aval) for aval in context.avals_in],
         avals_out=[untyped(aval) for aval in context.avals_out],
     )
-    with jax.enable_x64(True), untyped_sharding():
+    with kernel_settings(), untyped_sharding():
         results = mlir.lower_fun(fun, multiple_results=True)(bare, *operands)
     context.set_tokens_out(bare.tokens_out)
     return [

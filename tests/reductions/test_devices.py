@@ -53,6 +53,12 @@ def test_sharded_inputs_give_the_same_bits(count):
 
 
 @SLOW
+def test_pairs_are_added_where_they_lie():
+    x = jax.device_put(X, NamedSharding(mesh_of(8), P("i")))
+    assert run_with_little_traffic(lambda x: lb.sum(x, accumulate="doubledouble"), x) == TOTAL
+
+
+@SLOW
 def test_float64_on_an_explicit_mesh_of_two_axes(x64):
     x = np.concatenate([X.astype(float) * 1e200, X, -X.astype(float) * 1e200, X]).reshape(-1, 4)
     expected = lb.sum(x), lb.sum(x, 0), lb.var(x, 0)

@@ -89,6 +89,14 @@ def test_bad_arguments_are_named(call, message):
         call()
 
 
+def test_strict_promotion_concerns_only_the_users_program():
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        for fun in (lb.sum, lb.mean, lb.std, lb.norm):
+            jax.jit(jax.value_and_grad(fun)).lower(X.astype(jnp.bfloat16))
+        with pytest.raises(ValueError, match="strict"):
+            lb.dot(X[0, 0], X[0, 0].astype(np.float16))
+
+
 def test_a_dtype_casts_first_and_is_the_accumulator():
     x = jnp.ones(4096, jnp.bfloat16)
     assert "f32" not in jax.jit(lambda x: lb.sum(x, dtype=jnp.bfloat16)).lower(x).as_text()

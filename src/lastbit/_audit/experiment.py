@@ -55,9 +55,7 @@ def wide_context() -> Iterator[None]:
             stack.enter_context(jax.set_mesh(_compat.automatic(jax.sharding.get_mesh())))
         for setting in (jax.debug_nans, jax.debug_infs, jax.disable_jit):
             stack.enter_context(setting(False))
-        stack.enter_context(jax.numpy_dtype_promotion("standard"))
-        stack.enter_context(jax.numpy_rank_promotion("allow"))
-        stack.enter_context(jax.enable_x64(True))
+        stack.enter_context(_compat.kernel_settings())
         yield
 
 

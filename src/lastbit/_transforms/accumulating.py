@@ -20,6 +20,7 @@ from lastbit._transforms.reference import run_in
 from lastbit._transforms.rules import find_rule
 from lastbit._transforms.rules.collectives import all_reduce
 from lastbit._transforms.rules.exact_sums import EXACT_SUMS, count_of
+from lastbit._transforms.rules.reductions import local_first
 from lastbit._transforms.statistic import Statistic, statistic_p
 from lastbit._words import Format, Words, order
 from lastbit._words.convert import convert, from_integer, working_format
@@ -117,7 +118,7 @@ def _statistic(accumulator: str, call: Call) -> Words:
 
     def summed(y: Words) -> Words:
         if format.count > 1:
-            return all_reduce(total, y, axes=of.axes)[0]
+            return all_reduce(total, local_first(y, over.axes, over.devices), axes=over.names)[0]
         return _kept(Words([over.across(lax.reduce_sum(y.head, over.axes))], 1))
 
     def mean(format: Format) -> Words:

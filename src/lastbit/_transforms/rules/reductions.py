@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from lastbit._interpreter.arithmetic import Call, Value
-from lastbit._transforms.rules.table import as_floats, computes, rule, stored
+from lastbit._reductions.over import in_blocks
+from lastbit._transforms.rules.table import as_floats, computes, rule, stored, widened
 from lastbit._words import Words, arithmetic, order
 from lastbit._words.container import move
 from lastbit._words.exact import constant
@@ -17,9 +18,16 @@ from lastbit._words.matmul import matmul
 from lastbit._words.reduce import accumulate, reduce, total
 
 
-@computes("reduce_sum", domain="both")
-def _sum(x: Words, *, axes: Sequence[int], **_: Any) -> Words:
+def local_first(x: Words, axes: Sequence[int], devices: int) -> Words:
+    """`total`, in blocks that no sharding can split, so that only their sums cross devices."""
+    for axis in sorted(axes) if devices > 1 and math.prod(x.shape) else ():
+        x = total(move(functools.partial(in_blocks, axis=axis, devices=devices), x), [axis + 1])
     return total(x, axes)
+
+
+@rule("reduce_sum", domain="both")
+def _sum(call: Call) -> Sequence[Value]:
+    return stored(call, local_first(widened(call)[0], call.params["axes"], call.run.devices))
 
 
 @computes("reduce_prod", domain="both")
