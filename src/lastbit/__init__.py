@@ -8,8 +8,11 @@ if TYPE_CHECKING:
     from lastbit._audit.report import Report as Report
     from lastbit._audit.sweep import sweep as sweep
     from lastbit._interpreter.errors import UnsupportedPrimitiveError as UnsupportedPrimitiveError
+    from lastbit._transforms.cast import cast as cast
     from lastbit._transforms.doubledouble import doubledouble as doubledouble
     from lastbit._transforms.number import DoubleDouble as DoubleDouble
+    from lastbit._transforms.policy import Policy as Policy
+    from lastbit._transforms.policy import with_policy as with_policy
     from lastbit._transforms.reductions import cumsum as cumsum
     from lastbit._transforms.reductions import dot as dot
     from lastbit._transforms.reductions import mean as mean
@@ -19,6 +22,7 @@ if TYPE_CHECKING:
     from lastbit._transforms.reductions import std as std
     from lastbit._transforms.reductions import sum as sum
     from lastbit._transforms.reductions import var as var
+    from lastbit._transforms.upcast import upcast as upcast
     from lastbit._transforms.user_rules import register_rule as register_rule
 
     _DoubleDouble = DoubleDouble
@@ -26,12 +30,16 @@ if TYPE_CHECKING:
 # Names load on first use: `lastbit run` must not import JAX before the script sets it up.
 _MODULES = {
     "DoubleDouble": "_transforms.number",
+    "Policy": "_transforms.policy",
     "Report": "_audit.report",
     "UnsupportedPrimitiveError": "_interpreter.errors",
     "audit": "_audit.audit",
+    "cast": "_transforms.cast",
     "doubledouble": "_transforms.doubledouble",
     "register_rule": "_transforms.user_rules",
     "sweep": "_audit.sweep",
+    "upcast": "_transforms.upcast",
+    "with_policy": "_transforms.policy",
 } | dict.fromkeys(
     ("cumsum", "dot", "mean", "norm", "psum", "segment_sum", "std", "sum", "var"),
     "_transforms.reductions",

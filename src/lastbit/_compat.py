@@ -61,15 +61,28 @@ def hoist_constants(jaxpr: Jaxpr) -> tuple[Jaxpr, list[Any]]:
     return (_constants_as_inputs(jaxpr), list(jaxpr.consts)) if jaxpr.consts else (jaxpr, [])
 
 
-def without_dead_code(jaxpr: Jaxpr) -> Jaxpr:
-    """`jaxpr` less the equations that reach no output and have no effect."""
+def without_dead_code(jaxpr: Jaxpr, used: Sequence[bool] | None = None) -> Jaxpr:
+    """`jaxpr` less the equations that reach no `used` output and have no effect."""
     bare, constants = hoist_constants(jaxpr)
-    live, _ = pe.dce_jaxpr(bare.jaxpr, [True] * len(bare.out_avals), instantiate=True)
+    used = [True] * len(bare.out_avals) if used is None else used
+    live, _ = pe.dce_jaxpr(bare.jaxpr, used, instantiate=True)
     if not constants:
         return closed(live)
     count = len(constants)
     rebound = live.replace(constvars=live.invars[:count], invars=live.invars[count:])
     return _ClosedJaxpr(rebound, constants)
+
+
+def register_dead_code_rule(primitive: Any, rule: Callable[..., Any]) -> None:
+    """`rule(used_outputs, equation)`, for a primitive that takes no Ref; JAX 0.12 lists those."""
+
+    def adapted(used: list[bool], *rest: Any) -> Any:
+        equation = rest[-1]
+        if not any(used) and not pe.has_effects(equation):
+            return [False] * len(equation.invars), None
+        return rule(used, equation)
+
+    pe.dce_rules[primitive] = adapted
 
 
 def trace(fun: Callable[..., Any], avals: Sequence[Any]) -> Jaxpr:
@@ -186,7 +199,7 @@ def transpose(fun: Callable[..., Any], avals: Sequence[Any], cotangents: Sequenc
 def _built_in_primitives() -> frozenset[Any]:
     modules = [module for name, module in sys.modules.items() if name.startswith("jax._src.lax")]
     members = (member for module in modules for member in vars(module).values())
-    return frozenset(member for member in members if isinstance(member, core.Primitive))
+    return frozenset(m for m in members if isinstance(m, core.Primitive)) | {ad.add_jaxvals_p}
 
 
 def is_built_in(primitive: Any) -> bool:
@@ -325,6 +338,11 @@ def is_elementwise(equation: Equation) -> bool:
     is_linear_algebra = getattr(linalg, f"{primitive.name}_p", None) is primitive
     simple = _ELEMENTWISE_PARAMS.issuperset(equation.params) and len(equation.outvars) == 1
     return simple and is_built_in(primitive) and not is_linear_algebra and bool(equation.invars)
+
+
+def scope_names(equation: Equation) -> list[str]:
+    stack = equation.source_info.name_stack.stack
+    return [entry.name for entry in stack if isinstance(entry, source_info_util.Scope)]
 
 
 def all_frames(traceback: Any) -> Iterator[Any]:

@@ -74,8 +74,8 @@ def test_norms_take_the_orders_of_jax(ord, axis):
 @pytest.mark.parametrize(
     "call, message",
     [
-        (lambda: lb.sum(X, accumulate="kahan"), '"exact", "doubledouble" or a float dtype'),
-        (lambda: lb.sum(X, accumulate="int32"), "not 'int32'"),
+        (lambda: lb.sum(X, accumulate="kahan"), '"exact", "doubledouble", float64'),
+        (lambda: lb.sum(X, accumulate="int32"), "be 'int32'"),
         (lambda: lb.sum(X, 3), "out of bounds"),
         (lambda: lb.sum(X, (0, 0)), "repeated"),
         (lambda: lb.sum(X, where=X), "boolean"),

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from lastbit._audit.findings import Location
-from lastbit._audit.tables import printable
+from lastbit._text import printable
 
 Sources = Mapping[str, Sequence[str]]
 

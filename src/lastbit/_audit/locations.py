@@ -63,16 +63,6 @@ def library_frames(site: Site) -> list[Location]:
     return [_location(frame) for frame in found]
 
 
-def is_backward(site: Site | None) -> bool:
-    if site is None:
-        return False
-    stack = str(site.equation.source_info.name_stack)
-    # `jax.checkpoint` runs the forward pass again inside the backward one.
-    return "rematted_computation" not in stack and (
-        "transpose(" in stack or is_backward(site.caller)
-    )
-
-
 def sources_of(locations: Iterable[Location]) -> dict[str, tuple[str, ...]]:
     files = {location.file for location in locations if location.source}
     return {

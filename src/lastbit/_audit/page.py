@@ -10,7 +10,7 @@ import jinja2
 from markupsafe import Markup
 
 from lastbit._audit import excerpts, phrases
-from lastbit._audit.tables import printable
+from lastbit._text import printable
 
 if TYPE_CHECKING:
     from lastbit._audit.report import Report

@@ -29,9 +29,10 @@ AMPLITUDE = 512
 _EXACT = CALLBACKS | frozenset(
     """
     abs approx_top_k argmax argmin bitcast_convert_type ceil clamp complex conj convert_element_type
-    copysign cummax cummin empty empty2 floor frexp _frexp imag iota ldexp max min neg nextafter
-    pmax pmin real reduce_max reduce_min reduce_precision reduce_window_max reduce_window_min rem
-    round scatter-max scatter-min select_and_gather_add sign sort top_k zeros_like
+    copysign cummax cummin empty empty2 floor frexp _frexp imag iota lastbit_cast ldexp max min neg
+    nextafter pmax pmin real reduce_max reduce_min reduce_precision reduce_window_max
+    reduce_window_min rem round scatter-max scatter-min select_and_gather_add sign sort top_k
+    zeros_like
     """.split()
 )
 _LEAVES_THE_RANGE = frozenset(

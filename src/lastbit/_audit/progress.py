@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import IO, TYPE_CHECKING
 
-from lastbit._audit.tables import printable
+from lastbit._text import printable
 
 if TYPE_CHECKING:
     from rich.text import Text

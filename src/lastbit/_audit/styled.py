@@ -2,7 +2,7 @@
 
 from typing import IO
 
-from lastbit._audit.tables import printable
+from lastbit._text import printable
 
 Span = tuple[str, str]  # text, and a style of rich's
 

@@ -2,10 +2,7 @@
 
 from collections.abc import Sequence
 
-
-def printable(text: str) -> str:
-    """`text` with its control characters escaped, so that a terminal shows and never obeys them."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+from lastbit._text import printable
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

@@ -10,7 +10,8 @@ from lastbit._audit import phrases
 from lastbit._audit.excerpts import SourceLine, Sources, excerpt, place_and_function
 from lastbit._audit.findings import Finding
 from lastbit._audit.styled import Styled
-from lastbit._audit.tables import printable, table
+from lastbit._audit.tables import table
+from lastbit._text import printable
 
 if TYPE_CHECKING:
     from lastbit._audit.report import Report, SweepRow

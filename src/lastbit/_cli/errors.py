@@ -1,6 +1,6 @@
 """Errors that end a command with one line and exit status 2."""
 
-from lastbit._audit.tables import printable
+from lastbit._text import printable
 
 
 class InputError(Exception):

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from lastbit._audit.sweep import float_dtype, round_input
-from lastbit._audit.tables import printable
 from lastbit._cli.errors import InputError, describe
 from lastbit._formats import FLOAT64, is_inexact, real_dtype
+from lastbit._text import printable
 
 _DAMAGE = (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error, tokenize.TokenError)
 

@@ -2,7 +2,7 @@
 
 import math
 
-from lastbit._audit.tables import printable
+from lastbit._text import printable
 
 
 def shortfall(name: str, digits: float, wanted: float | None) -> str | None:

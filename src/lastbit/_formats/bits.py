@@ -25,8 +25,13 @@ class Decoded(NamedTuple):
     width: int
 
 
+def widen_small(x: Array) -> Array:
+    """Floats of a byte or less in float32, which has one layout and all the operations."""
+    return x if x.dtype.itemsize > 1 else x.astype(FLOAT32)
+
+
 def decode(x: Array) -> Decoded:
-    x = x if x.dtype.itemsize > 1 else x.astype(FLOAT32)
+    x = widen_small(x)
     info = jnp.finfo(x.dtype)
     bits = lax.bitcast_convert_type(x, bits_dtype(x.dtype)).astype(np.int64)
     size = bits & ((1 << (info.bits - 1)) - 1)
@@ -40,9 +45,17 @@ def to_nearest(kept: Array, fraction: Array) -> Array:
 
 
 def encode(
-    negative: Array, units: Array, exponent: Array, dtype: Any, goes_up: Rounding = to_nearest
+    negative: Array,
+    units: Array,
+    exponent: Array,
+    dtype: Any,
+    goes_up: Rounding = to_nearest,
+    saturate: bool = False,
 ) -> Array:
-    """±units · 2**exponent, rounded once to `dtype`. Past its range, what an infinity casts to."""
+    """±units · 2**exponent, rounded once to `dtype`.
+
+    Past its range, that is its largest value if it must `saturate`, or what an infinity casts to.
+    """
     info, units = jnp.finfo(dtype), units.astype(np.uint64)
     lowest, zeros = info.minexp - info.nmant, lax.clz(units)
     units, exponent = units << lax.min(zeros, np.uint64(63)), exponent - zeros.astype(np.int64)
@@ -52,11 +65,18 @@ def encode(
     kept = (units >> 1) >> (within - 1)
     kept += goes_up(kept, (units << (64 - within)) >> (dropped - within))
     if np.dtype(dtype).itemsize == 1:  # their layouts vary, and float32 holds each value
-        scale = lax.bitcast_convert_type((jnp.minimum(place, 64) + 1023) << 52, np.float64)
-        size = (kept.astype(np.float64) * scale).astype(FLOAT32)
-        size = jnp.where(size > float(info.max), np.inf, size)
-        return jnp.where(negative, -size, size).astype(dtype)
+        scale = lax.bitcast_convert_type((jnp.minimum(place, 200) + 1023) << 52, np.float64)
+        size, beyond = kept.astype(np.float64) * scale, np.float32(np.inf).astype(dtype)
+        saturate = saturate or bool(np.isfinite(beyond.astype(FLOAT32)))
+        size = jnp.where(size > float(info.max), float(info.max) if saturate else np.inf, size)
+        signed = jnp.where(negative, -size, size).astype(FLOAT32).astype(dtype)
+        if info.nmant:
+            return signed
+        # float8_e8m0fnu has no zero, and its smallest value is subnormal in float32.
+        return jnp.where((size <= 2.0**lowest) & (units != 0) & ~negative, info.min, signed)
     top = (1 << info.nexp) - 1
     bits = (jnp.minimum(place - lowest, top).astype(np.uint64) << info.nmant) + kept
-    bits = jnp.minimum(bits, top << info.nmant) | (negative.astype(np.uint64) << (info.bits - 1))
+    bits = jnp.minimum(bits, (top << info.nmant) - saturate) | (
+        negative.astype(np.uint64) << (info.bits - 1)
+    )
     return lax.bitcast_convert_type(bits.astype(f"uint{info.bits}"), dtype)

@@ -3,7 +3,7 @@
 import abc
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ from jax import Array, lax
 
 from lastbit import _compat
 from lastbit._formats import is_complex, is_inexact
+from lastbit._interpreter.constants import is_large, large_constant
 from lastbit._interpreter.notes import Notes
 from lastbit._interpreter.sites import Site
 from lastbit._words import Format, Words, round_to
@@ -37,6 +38,9 @@ def _as_stored(x: Array) -> Array:
 class Arithmetic(abc.ABC):
     """What a float is, and what the primitives that compute do to it. Must be hashable."""
 
+    # Whether a value may be held in another format than that of its dtype.
+    mixes: ClassVar[bool] = False
+
     @abc.abstractmethod
     def format(self, dtype: np.dtype) -> Format:
         """How a float that the program traced as `dtype` is held."""
@@ -52,6 +56,21 @@ class Arithmetic(abc.ABC):
     @abc.abstractmethod
     def around(self, inner: "Arithmetic") -> "Arithmetic":
         """The arithmetic of a function that was itself transformed with `inner`."""
+
+    def widened_by(self, outer: "Arithmetic") -> "Arithmetic":
+        """What becomes of this arithmetic inside one that sets a floor for every float."""
+        return self
+
+    def check(self, jaxpr: Any) -> None:  # noqa: B027
+        """Complain, if the user's program is not one that this arithmetic is meant for."""
+
+    def is_idle(self, jaxpr: Any) -> bool:
+        """Whether `jaxpr` would run just as in plain JAX."""
+        return False
+
+    def settled(self, value: Value, aval: Any) -> Value:
+        """`value` as it is to be stored, where this arithmetic `mixes`."""
+        return value
 
     def is_exact(self, site: Site) -> bool:
         """Whether a sum at `site` is promised to be exact, even in an outer arithmetic."""
@@ -79,6 +98,8 @@ class Arithmetic(abc.ABC):
             is_number = isinstance(aval.dtype, np.dtype) and aval.dtype != jax.dtypes.float0
             return jnp.asarray(value, aval.dtype) if is_number else value
         format = self.format(aval.dtype)
+        if is_large(aval):
+            return large_constant(value, aval, format)
         if isinstance(value, Array):
             return convert(Words([value], 1), format)
         exact = np.asarray(value).astype(aval.dtype).astype(format.dtype)
@@ -100,6 +121,7 @@ class Run:
     notes: Notes = field(default_factory=Notes)
     warned: set[str] = field(default_factory=set)
     expansions: dict[int, Any] = field(default_factory=dict)  # by the equation's id
+    formats: dict[Any, Any] = field(default_factory=dict)  # of loops and branches that mix them
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,8 @@ from jax.extend import core
 from jax.interpreters import mlir
 
 from lastbit import _compat
-from lastbit._interpreter.arithmetic import Arithmetic, Run, leave
+from lastbit._interpreter.arithmetic import Arithmetic, Run, has_float_dtype, leave
+from lastbit._interpreter.constants import is_folded_wider
 from lastbit._interpreter.layout import Layout, flatten, group, spread
 from lastbit._interpreter.walk import CARRIER_NAME, interpret
 from lastbit._words.container import from_leaves, to_leaves
@@ -102,10 +103,20 @@ def _interpreted(
 
 
 def _lower(context: Any, *operands: Any, jaxpr: _compat.Jaxpr, **params: Any) -> Sequence[Any]:
+    if params["arithmetic"].is_idle(jaxpr):
+        with jax.enable_x64(params["x64"]):
+            return mlir.lower_fun(core.jaxpr_as_fun(jaxpr))(context, *operands)
     options = (params[name] for name in ("arithmetic", "inputs", "outputs", "x64"))
     run = _interpreted(jaxpr, *options, _compat.automatic_devices(context.module_context))
 
-    def guarded(*arrays: Any) -> Any:  # calls in a row fuse as kernels in a row do
+    literal = [
+        has_float_dtype(aval) and is_folded_wider(x, aval, params["arithmetic"].format(aval.dtype))
+        for x, aval in zip(operands, context.avals_in, strict=True)
+    ]
+
+    def guarded(*given: Any) -> Any:  # calls in a row fuse as kernels in a row do
+        pairs = zip(given, literal, strict=True)
+        arrays = [jax.lax.optimization_barrier(x) if hide else x for x, hide in pairs]
         return run(*guard(arrays, operation_count(run.trace(*arrays).jaxpr.jaxpr)))
 
     with jax.disable_jit(False):

@@ -14,8 +14,10 @@ import numpy as np
 from jax import lax
 
 from lastbit import _compat
+from lastbit._formats import FLOAT32
 from lastbit._interpreter.arithmetic import Call, Value
-from lastbit._words import Words, loops, order
+from lastbit._interpreter.mixing import branch_formats, held_in, loop_formats
+from lastbit._words import Format, Words, loops, order
 from lastbit._words.container import pack, unpack
 
 Handler = Callable[[Call], Sequence[Value]]
@@ -65,17 +67,33 @@ def _scan(call: Call) -> Sequence[Value]:
     params = call.params
     constants, initial, inputs = _split(call.operands, *_compat.scan_counts(params))
 
-    site, observer = call.site, call.run.notes
+    site, observer, arithmetic = call.site, call.run.notes, call.arithmetic
+
+    def first_step(carry: list[Value]) -> list[Value]:
+        slices = jax.tree.map(lambda x: jnp.zeros_like(x, shape=x.shape[1:]), inputs)
+        return call.interpret(params["jaxpr"], [*constants, *carry, *slices])[: len(carry)]
+
+    formats = loop_formats(call, first_step, initial)
+    initial = held_in(initial, formats)
+
+    # Packing a head that stands alone would store a tail of zeros for every step.
+    counts = [x.count if isinstance(x, Words) and len(x.parts) == 1 else 0 for x in inputs]
+    scanned = [x.head if count else x for x, count in zip(inputs, counts, strict=True)]
 
     def step(state: Any, slices: list[Value]) -> Any:
+        slices = [Words([x], n) if n else x for x, n in zip(slices, counts, strict=True)]
         body = functools.partial(call.interpret, params["jaxpr"], [*constants, *state[0], *slices])
         results, notes = observer.collect(site, state[1], body)
         carry, outputs = _split(results, len(initial))
+        carry = held_in(carry, formats)
+        outputs = list(map(arithmetic.settled, outputs, site.out_avals[len(carry) :]))
         return (carry, observer.after_step(notes, carry, site.out_avals)), outputs
 
     # Unrolling copies of a body that is many times the user's size only slows the compiler.
     options = {"length": params["length"], "reverse": params["reverse"]}
-    (final, notes), stacked = loops.scan(step, (initial, observer.blank(site)), inputs, **options)
+    if arithmetic.format(FLOAT32) == Format(FLOAT32, 1):
+        options["unroll"] = params["unroll"]
+    (final, notes), stacked = loops.scan(step, (initial, observer.blank(site)), scanned, **options)
     observer.keep(site, notes)
     return [*final, *stacked]
 
@@ -99,8 +117,14 @@ def _while(call: Call) -> Sequence[Value]:
     def test(carry: list[Value]) -> Value:
         return call.interpret(params["cond_jaxpr"], [*test_constants, *carry])[0]
 
+    def advance(carry: list[Value]) -> list[Value]:
+        return call.interpret(params["body_jaxpr"], [*body_constants, *carry])
+
+    formats = loop_formats(call, advance, initial)
+    initial = held_in(initial, formats)
+
     def body(carry: list[Value]) -> list[Value]:
-        results = call.interpret(params["body_jaxpr"], [*body_constants, *carry])
+        results = held_in(advance(carry), formats)
         if batched:
             return list(map(functools.partial(_choose, test(carry)), results, carry))
         return results
@@ -126,11 +150,14 @@ def _cond(call: Call) -> Sequence[Value]:
     index, *operands = call.operands
     site, observer = call.site, call.run.notes
 
-    def branch(jaxpr: _compat.Jaxpr, *packed: Any) -> Any:
-        body = functools.partial(call.interpret, jaxpr, unpack(packed))
-        return pack(observer.collect(site, observer.blank(site), body))
+    bodies = [functools.partial(call.interpret, jaxpr) for jaxpr in call.params["branches"]]
+    formats = branch_formats(call, bodies, operands)
 
-    branches = [functools.partial(branch, jaxpr) for jaxpr in call.params["branches"]]
+    def branch(body: Callable[..., Any], *packed: Any) -> Any:
+        notes = observer.blank(site)
+        return pack(observer.collect(site, notes, lambda: held_in(body(unpack(packed)), formats)))
+
+    branches = [functools.partial(branch, body) for body in bodies]
     platforms = call.params.get("branches_platforms")
     if platforms is None:
         chosen = lax.switch(index, branches, *pack(operands))

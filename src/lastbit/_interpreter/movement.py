@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from jax import lax
 
 from lastbit._interpreter.arithmetic import Call, Value
+from lastbit._interpreter.mixing import joined
 from lastbit._words import Words, order
 from lastbit._words.container import move
 
@@ -26,11 +27,12 @@ IDENTITIES = frozenset(
 
 def move_words(call: Call, **changes: object) -> Sequence[Value]:
     """Run a primitive whose floats share one dtype, once for each array that stores them."""
-    floats = [x for x in call.operands if isinstance(x, Words)]
+    operands = joined(list(map(call.arithmetic.settled, call.operands, call.site.in_avals)))
+    floats = [x for x in operands if isinstance(x, Words)]
 
     def on_leaves(*leaves: object) -> list[Value]:
         remaining = iter(leaves)
-        arrays = [next(remaining) if isinstance(x, Words) else x for x in call.operands]
+        arrays = [next(remaining) if isinstance(x, Words) else x for x in operands]
         return call.bind(*arrays, **changes)
 
     results: list[Value] = move(on_leaves, *floats)
@@ -45,9 +47,9 @@ def gather(call: Call) -> Sequence[Value]:
     (result,) = move_words(call, fill_value=0)
     (inside,) = call.bind(lax.full(operand.shape, True), indices, fill_value=False)
     fill = call.arithmetic.constant(call.params["fill_value"], call.site.out_avals[0])
-    return [order.where(inside, result, fill)]
+    return [order.where(inside, *joined([result, fill]))]
 
 
 def select(call: Call) -> Sequence[Value]:
     which, *cases = call.operands
-    return [order.select(which, cases)]
+    return [order.select(which, joined(cases))]

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from jax.extend.core import jaxprs_in_params
+
 from lastbit import _compat
 
 _PACKAGE = str(Path(__file__).parents[1]) + os.sep
@@ -52,6 +54,22 @@ class Site:
     def out_avals(self) -> list[Any]:
         return [variable.aval for variable in self.equation.outvars]
 
+    @property
+    def scopes(self) -> tuple[str, ...]:
+        """The names of the `jax.named_scope`s around the site, outermost first."""
+        own = (part for name in _compat.scope_names(self.equation) for part in name.split("/"))
+        return (*(self.caller.scopes if self.caller else ()), *own)
+
+    def is_in_scope(self, path: str) -> bool:
+        return f"/{path.strip('/')}/" in f"/{'/'.join(self.scopes)}/"
+
+    @property
+    def is_backward(self) -> bool:
+        stack = str(self.equation.source_info.name_stack)
+        # `jax.checkpoint` runs the forward pass again inside the backward one.
+        inherited = self.caller is not None and self.caller.is_backward
+        return "rematted_computation" not in stack and ("transpose(" in stack or inherited)
+
     def frames(self) -> Iterator[Any]:
         """The stack outside JAX, innermost first. A traceback ends at the enclosing call."""
         site: Site | None = self
@@ -75,3 +93,11 @@ class Site:
         frame = self.user_frame()
         where = f" ({Path(frame.file_name).name}:{frame.start_line})" if frame else ""
         return f"`{self.name}`{where}"
+
+
+def sites_of(jaxpr: Any, caller: Site | None = None) -> Iterator[Site]:
+    """Every site that a jaxpr holds, without running it."""
+    for equation in jaxpr.eqns:
+        yield (site := Site(equation, caller))
+        for inner in jaxprs_in_params(equation.params):
+            yield from sites_of(inner, site)

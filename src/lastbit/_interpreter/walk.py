@@ -100,6 +100,13 @@ def is_sampler(site: Site) -> bool:
     return has_key and site.params["name"] != "_shuffle"  # which only moves the user's data
 
 
+def may_hide_sites(site: Site) -> bool:
+    """Whether a primitive on floats is not one of JAX's own, and so may expand into any others."""
+    is_known = site.name in CONTROL or site.name in movement.IDENTITIES | CALLBACKS
+    is_known = is_known or _compat.is_built_in(site.equation.primitive)
+    return not is_known and any(map(has_float_dtype, site.in_avals + site.out_avals))
+
+
 def _callback(call: Call) -> Sequence[Value]:
     """Host code sees the dtypes that it was written for."""
     if call.run.has_effects or call.site.name == "pure_callback":
@@ -117,7 +124,9 @@ def _check(site: Site, result: Value, aval: Any, arithmetic: Arithmetic) -> None
     if not isinstance(aval, jax.core.ShapedArray):
         return
     if has_float_dtype(aval):
-        right = isinstance(result, Words) and result.format == arithmetic.format(aval.dtype)
+        right = isinstance(result, Words) and (
+            arithmetic.mixes or result.format == arithmetic.format(aval.dtype)
+        )
     else:
         right = not isinstance(result, Words)
     found = jax.typeof(result.head if isinstance(result, Words) else result)

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from lastbit._formats import FLOAT32, is_inexact
-from lastbit._formats.bits import decode
+from lastbit._formats.bits import decode, widen_small
 from lastbit._reductions.over import NOTHING
 
 OUTLINE = jnp.bfloat16
@@ -44,14 +44,14 @@ class Term:
 
     @property
     def is_special(self) -> Array:
-        flags = (~jnp.isfinite(_computable(x)) for x in self.factors)
+        flags = (~jnp.isfinite(widen_small(x)) for x in self.factors)
         return functools.reduce(operator.or_, flags, jnp.zeros(self.units.shape, bool))
 
     @property
     def outline(self) -> Array:
         """-1, 0, 1, an infinity or NaN, in few bytes: IEEE 754 then gives the class of a sum."""
-        sizes = (jnp.abs(_computable(x)).astype(FLOAT32) for x in self.factors)
-        finite = (jnp.isfinite(_computable(x)) for x in self.factors)
+        sizes = (jnp.abs(widen_small(x)).astype(FLOAT32) for x in self.factors)
+        finite = (jnp.isfinite(widen_small(x)) for x in self.factors)
         zero = (decode(x).units == 0 for x in self.factors)
         parts = map(lambda s, f, z: jnp.where(f, ~z, s), sizes, finite, zero)
         size = functools.reduce(operator.mul, parts, jnp.ones(self.units.shape, FLOAT32))
@@ -70,10 +70,6 @@ class Term:
 
 def _as_shift(n: Array) -> Array:
     return lax.clamp(np.int64(0), n, np.int64(63))
-
-
-def _computable(x: Array) -> Array:
-    return x if x.dtype.itemsize > 1 else x.astype(FLOAT32)
 
 
 def from_integers(x: Array, exponent: Array | int = 0, width: int = 63) -> Term:

@@ -10,37 +10,33 @@ import numpy as np
 from jax import Array, lax
 
 from lastbit._formats import FLOAT32, FLOAT64, complex_dtype, is_complex, is_inexact, real_dtype
+from lastbit._formats.names import float_dtype
 from lastbit._interpreter.arithmetic import Call, Rule, Value
 from lastbit._interpreter.plain import Plain
 from lastbit._interpreter.sites import Site
 from lastbit._reductions import moments, sums
 from lastbit._reductions.over import Over
-from lastbit._transforms.extended import Extended
 from lastbit._transforms.reference import run_in
 from lastbit._transforms.rules import find_rule
 from lastbit._transforms.rules.collectives import all_reduce
 from lastbit._transforms.rules.exact_sums import EXACT_SUMS, count_of
 from lastbit._transforms.rules.reductions import local_first
 from lastbit._transforms.statistic import Statistic, statistic_p
+from lastbit._transforms.widened import Widened
 from lastbit._words import Format, Words, order
 from lastbit._words.convert import convert, from_integer, working_format
 from lastbit._words.error_free import rounded
 from lastbit._words.reduce import total
 
 EXACT, PAIRS = "exact", "doubledouble"
+PRODUCTS = frozenset({"dot_general", "conv_general_dilated"})
 
 
 def accumulator_name(accumulate: Any) -> str:
     """`accumulate` as "exact", "doubledouble" or the name of a real float dtype."""
     if isinstance(accumulate, str) and accumulate in (EXACT, PAIRS):
         return accumulate
-    try:
-        return real_dtype(jnp.dtype(accumulate)).name
-    except (TypeError, ValueError):
-        raise ValueError(
-            f'accumulate must be "exact", "doubledouble" or a float dtype ("float64", "float32", '
-            f'"bfloat16", "float16" or a float8), not {accumulate!r}.'
-        ) from None
+    return real_dtype(float_dtype(accumulate, "accumulate", (EXACT, PAIRS))).name
 
 
 @dataclass(frozen=True)
@@ -78,29 +74,27 @@ def accumulated(accumulator: str, call: Call) -> Sequence[Value]:
     if call.site.name == statistic_p.name:
         results: Sequence[Value] = [_statistic(accumulator, call)]
     elif accumulator == PAIRS:
-        paired = [Words(x.parts, 2) if isinstance(x, Words) else x for x in call.operands]
-        inner = call.under(Extended(2), paired)
+        pairs = Widened(FLOAT32, 2)
+        operands = [
+            convert(x, pairs.format(x.dtype)) if isinstance(x, Words) else x for x in call.operands
+        ]
+        inner = call.under(pairs, operands)
         results = find_rule(inner)(inner)  # type: ignore[assignment, misc]
     else:
         results = run_in(
             call, _operands(accumulator, call), lambda d: _format(accumulator, d).dtype
         )
     return [
-        _kept(convert(x, format)) if format else x
+        convert(_kept(x), format) if format else x
         for x, format in zip(results, call.out_formats, strict=True)
     ]
 
 
 def _operands(accumulator: str, call: Call) -> list[Value]:
     """Matrix units take narrow factors, and add their products in float32."""
-    is_product = call.site.name in ("dot_general", "conv_general_dilated")
     dtypes = {x.dtype for x in call.operands}
-    if (
-        is_product
-        and accumulator == FLOAT32.name
-        and len(dtypes) == 1
-        and dtypes.pop().itemsize < 4
-    ):
+    is_narrow = len(dtypes) == 1 and dtypes.pop().itemsize < 4
+    if call.site.name in PRODUCTS and accumulator == FLOAT32.name and is_narrow:
         return list(call.operands)
     return [
         convert(_kept(x), _format(accumulator, x.dtype)) if isinstance(x, Words) else x

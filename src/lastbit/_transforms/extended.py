@@ -10,6 +10,7 @@ import numpy as np
 from lastbit._interpreter.arithmetic import Arithmetic, Call, Rule, Value, has_float_dtype
 from lastbit._interpreter.errors import UnsupportedPrimitiveError
 from lastbit._transforms.rules import find_rule
+from lastbit._transforms.rules.casts import CAST_NAME
 from lastbit._words import Format
 
 MOST_WORDS = 4
@@ -32,7 +33,7 @@ class Extended(Arithmetic):
     def rule(self, call: Call, function: str | None) -> Rule | None:
         site = call.site
         dtypes = [aval.dtype for aval in site.in_avals + site.out_avals if has_float_dtype(aval)]
-        possible = site.name in ("convert_element_type", "bitcast_convert_type") or all(
+        possible = site.name in ("convert_element_type", "bitcast_convert_type", CAST_NAME) or all(
             map(can_have_tail, dtypes)
         )
         return find_rule(call, function) if possible else None

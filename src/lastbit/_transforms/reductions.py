@@ -12,6 +12,7 @@ from jax import Array, lax
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from lastbit._formats import is_complex, is_inexact, precision, real_dtype
+from lastbit._formats.names import canonical
 from lastbit._transforms.accumulating import EXACT, Accumulating, accumulator_name
 from lastbit._transforms.number import keeping_tails
 from lastbit._transforms.staging import extend
@@ -28,8 +29,7 @@ def _staged(program: Callable[..., Any], accumulator: str, statics: tuple[str, .
 def _run(program: Callable[..., Any], accumulate: Any, *arrays: Any, **options: Any) -> Any:
     """The `options` are static. Without an accumulator, their `dtype` is that too."""
     if options.get("dtype") is not None:
-        requested = options["dtype"]
-        options["dtype"] = jax.eval_shape(lambda: jnp.zeros((), requested)).dtype  # warns for x64
+        options["dtype"] = canonical(jnp.dtype(options["dtype"]))
         options["cast_first"] = accumulate is None
         if accumulate is None and is_inexact(options["dtype"]):
             accumulate = options["dtype"]

@@ -14,7 +14,9 @@ from lastbit._formats import FLOAT64, is_complex, is_inexact, real_dtype
 from lastbit._interpreter import carrier
 from lastbit._interpreter.arithmetic import Arithmetic, Call, Rule, Value, has_float_dtype
 from lastbit._interpreter.errors import UnsupportedPrimitiveError
+from lastbit._interpreter.sites import Site
 from lastbit._transforms.rules import find_rule
+from lastbit._transforms.rules.casts import CAST_NAME
 from lastbit._transforms.rules.exact_sums import stated_exact_rule
 from lastbit._transforms.rules.table import USER_RULES
 from lastbit._words import Format, Words
@@ -51,11 +53,9 @@ class Reference(Arithmetic):
         return Words([jnp.asarray(written, self.format(aval.dtype).dtype)], self.words)
 
     def rule(self, call: Call, function: str | None) -> Rule | None:
-        name, (format, *_) = call.site.name, call.out_formats or [None]
-        is_cast = name == "convert_element_type" and has_float_dtype(call.site.in_avals[0])
-        if name == "reduce_precision" or (is_cast and format):
+        if call.site.name in ("reduce_precision", CAST_NAME) or is_float_cast(call.site):
             return lambda call: [convert(call.operands[0], call.out_formats[0])]
-        if self.words == 1 and not function and _runs_natively(call):
+        if self.words == 1 and not function and runs_natively(call):
             return lambda call: run_in(call, call.operands, lambda dtype: self.format(dtype).dtype)
         return find_rule(call, function)
 
@@ -67,6 +67,11 @@ class Reference(Arithmetic):
 
     def around(self, inner: Arithmetic) -> Arithmetic:
         return self
+
+
+def is_float_cast(site: Site) -> bool:
+    avals = site.in_avals + site.out_avals
+    return site.name == "convert_element_type" and all(map(has_float_dtype, avals))
 
 
 def run_in(
@@ -92,7 +97,7 @@ def run_in(
     return [Words([x], 1) if has_float_dtype(x) else x for x in results]
 
 
-def _runs_natively(call: Call) -> bool:
+def runs_natively(call: Call) -> bool:
     name = call.site.name
     holds_program = any(map(_compat.is_jaxpr, call.params.values())) and name not in _SCATTERS
     primitive = call.site.equation.primitive

@@ -31,11 +31,23 @@ def round_to_odd(head: Array, rest: Array) -> Array:
     return from_bits(jnp.where(inexact, toward_zero | 1, bits), head.dtype)
 
 
+def _is_one_cast(x: Words, dtype: np.dtype) -> bool:
+    """XLA takes float64 to a narrow dtype through float32, which rounds twice."""
+    is_real = not (x.is_complex or is_complex(dtype))
+    return (
+        len(x.parts) == 1
+        and is_real
+        and (FLOAT32 in (x.dtype, dtype) or x.dtype.itemsize == 2 < dtype.itemsize)
+    )
+
+
 def round_to(x: Words, dtype: Any) -> Array:
     """`x` rounded once to `dtype`, ties to even."""
     dtype = np.dtype(dtype)
     if x.dtype == dtype and len(x.parts) <= 2:
         return x.head
+    if _is_one_cast(x, dtype):
+        return _cast(x.head, dtype)
     return _round_to(x, dtype=dtype)
 
 
@@ -85,6 +97,8 @@ def convert(x: Words, format: Format) -> Words:
     """`x` to all the digits that `format` holds."""
     if x.dtype == format.dtype and (x.count <= format.count or len(x.parts) == 1):
         return Words(x.parts, format.count)
+    if format.count == 1 and _is_one_cast(x, format.dtype):
+        return Words([_cast(x.head, format.dtype)], 1)
     return _convert(x, format=format)
 
 

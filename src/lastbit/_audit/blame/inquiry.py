@@ -22,7 +22,7 @@ from lastbit._audit.blame.switches import Switched
 from lastbit._audit.blame.target import Target
 from lastbit._audit.experiment import Subject, compiled, wide_context
 from lastbit._audit.findings import Finding, Location, Loop, Tensor
-from lastbit._audit.locations import is_backward, library_frames, locate
+from lastbit._audit.locations import library_frames, locate
 from lastbit._audit.shards import to_host
 from lastbit._formats import FLOAT64
 from lastbit._interpreter.arithmetic import has_float_dtype
@@ -78,7 +78,7 @@ class Inquiry:
         self._flow = Dataflow(subject.jaxpr.jaxpr, ledger.numbers, subject.expansions)
         self._locations = [locate(site) for site in self._sites]
         self._libraries = [library_frames(site) for site in self._sites]
-        self._backward = [is_backward(site) for site in self._sites]
+        self._backward = [site.is_backward for site in self._sites]
         self._products = {
             number: position
             for number, site in enumerate(self._sites)

@@ -22,7 +22,7 @@ SUMS = frozenset(
     """.split()
 )
 PRODUCTS = frozenset({"mul", "square", "integer_pow"})
-CASTS = frozenset({"convert_element_type", "reduce_precision"})
+CASTS = frozenset({"convert_element_type", "reduce_precision", "lastbit_cast"})
 OUT_OF_RANGE = frozenset({"overflow", "underflow", "constant"})
 _STEPS = frozenset({"floor", "ceil", "round", "sign"})
 _MAGNIFIES = 6  # the factor from which an error's growth counts as a loss of its own

@@ -6,12 +6,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from lastbit._formats import precision
+from lastbit._formats import FLOAT64, precision, real_dtype
 from lastbit._interpreter.arithmetic import Call, Value
 from lastbit._transforms.rules.table import elementwise, rule, stored, widened
-from lastbit._words import Words, order
+from lastbit._words import Format, Words, order
 from lastbit._words.container import make_complex
 from lastbit._words.convert import convert, from_integer, round_to_odd, to_integer
+
+CAST_NAME = "lastbit_cast"
 
 elementwise(
     {"complex": make_complex, "real": lambda z: z.real, "imag": lambda z: z.imag}, domain="complex"
@@ -27,6 +29,19 @@ def _cast(call: Call) -> Sequence[Value]:
         # JAX rounds most Python numbers while tracing; `jnp.where` leaves it to this cast.
         return call.run_as_traced()
     return [convert(x, format) if isinstance(x, Words) else from_integer(x, format)]
+
+
+@rule(CAST_NAME, domain="both")
+def _stated_cast(call: Call) -> Sequence[Value]:
+    """`lastbit.cast`: as `astype` if that would do, and otherwise to one word."""
+    (x, *bits), (format,), params = call.operands, call.out_formats, call.params
+    if params["rounding"] == "nearest" and not params["saturate"] and format.count > 1:
+        return [convert(x, format)]
+    if len(x.parts) > 1:
+        pair = convert(x, Format(np.dtype("complex128") if x.is_complex else FLOAT64, 2))
+        is_narrow = real_dtype(params["new_dtype"]) != FLOAT64 and not x.is_complex
+        x = Words([round_to_odd(*pair.padded()) if is_narrow else pair.head], 1)
+    return [call.arithmetic.enter(result) for result in call.bind(x.head, *bits)]
 
 
 @rule("iota", domain="both")

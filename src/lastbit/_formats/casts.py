@@ -1,0 +1,38 @@
+"""Rounding once from any float dtype to any other. It needs x64, as a lowering has."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from lastbit._formats import FLOAT32, is_complex, real_dtype
+from lastbit._formats.bits import Rounding, decode, encode, to_nearest, widen_small
+
+
+def rounded_to(x: Array, dtype: np.dtype, rounding: str, saturate: bool, bits: Any = None) -> Array:
+    """A stochastic rounding takes random `bits`: on a last axis, two uint32 for each real part."""
+    if is_complex(dtype):
+        parts = (x.real, x.imag) if is_complex(x.dtype) else (x, jnp.zeros_like(x))
+        halves = [None] * 2 if bits is None else jnp.split(bits, 2, -1)
+        real, imag = (
+            rounded_to(part, real_dtype(dtype), rounding, saturate, half)
+            for part, half in zip(parts, halves, strict=True)
+        )
+        return lax.complex(real, imag)
+    rules: dict[str, Rounding] = {
+        "nearest": to_nearest,
+        "toward_zero": lambda kept, _: jnp.zeros(kept.shape, bool),
+        "stochastic": lambda _, fraction: lax.bitcast_convert_type(bits, np.uint64) < fraction,
+    }
+    info, wide = jnp.finfo(dtype), widen_small(x)
+    negative, units, exponent, _ = decode(wide)
+    limit = saturate or rounding == "toward_zero"
+    result = encode(negative, units, exponent, dtype, rules[rounding], limit)
+    sign = jnp.where(negative, np.float32(-1), np.float32(1))
+    ends = jnp.where(negative, np.array(info.min), np.array(info.max))
+    infinite = ends if saturate else (sign * np.inf).astype(dtype)
+    if np.isfinite(np.float32(np.inf).astype(dtype).astype(FLOAT32)):  # float4 and float6
+        infinite = ends
+    result = jnp.where(jnp.isinf(wide), infinite, result)
+    return jnp.where(jnp.isnan(wide), np.float32(np.nan).astype(dtype), result)

@@ -1,0 +1,42 @@
+"""Float dtypes as users name them, and how they combine."""
+
+import functools
+import re
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from lastbit._formats import is_inexact
+
+_CHOICES = sorted(
+    (name for name in dir(jnp) if re.match(r"b?float\d", name)),
+    key=lambda name: (-jnp.finfo(getattr(jnp, name)).bits, name),
+)
+
+
+def float_dtype(value: Any, argument: str, others: tuple[str, ...] = ()) -> np.dtype:
+    """The dtype that `value` names. `others` are further choices, for the error's message."""
+    try:
+        if value is not None and is_inexact(dtype := jnp.dtype(value)):
+            return dtype
+    except (TypeError, ValueError):
+        pass
+    choices = ", ".join([*(f'"{other}"' for other in others), *_CHOICES])
+    raise ValueError(f"{argument} cannot be {value!r}. The choices are {choices}.")
+
+
+def canonical(dtype: np.dtype) -> np.dtype:
+    """`dtype` as JAX makes it for the x64 setting, with JAX's warning if that is narrower."""
+    is_kept = jax.dtypes.canonicalize_dtype(dtype) == dtype
+    return dtype if is_kept else jax.eval_shape(lambda: jnp.zeros((), dtype)).dtype
+
+
+@functools.cache
+def at_least(dtype: np.dtype, floor: np.dtype) -> np.dtype:
+    """JAX's promotion of two float dtypes. It has none for float8, which gives way."""
+    if dtype.itemsize == 1 or floor.itemsize == 1:
+        return floor if floor.itemsize > 1 else dtype
+    with jax.numpy_dtype_promotion("standard"), jax.enable_x64(True):
+        return np.dtype(jnp.promote_types(dtype, floor))
