@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from lastbit import _compat
 from lastbit._formats import is_complex, is_inexact
-from lastbit._interpreter.constants import is_large, large_constant
+from lastbit._interpreter.constants import as_array, is_large, large_constant
 from lastbit._interpreter.notes import Notes
 from lastbit._interpreter.sites import Site
 from lastbit._words import Format, Words, round_to
@@ -96,7 +96,7 @@ class Arithmetic(abc.ABC):
         """A literal, or an array that the program closed over."""
         if not has_float_dtype(aval):
             is_number = isinstance(aval.dtype, np.dtype) and aval.dtype != jax.dtypes.float0
-            return jnp.asarray(value, aval.dtype) if is_number else value
+            return as_array(value, aval) if is_number else value
         format = self.format(aval.dtype)
         if is_large(aval):
             return large_constant(value, aval, format)

@@ -6,6 +6,7 @@ widened copy, or each half of a split. It does not look through a barrier.
 
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.interpreters import mlir
@@ -24,10 +25,16 @@ def _grows(aval: Any, format: Format) -> bool:
     return format != Format(aval.dtype, 1)
 
 
+def as_array(value: Any, aval: Any) -> Array:
+    """JAX knows a constant by its identity. Naming its dtype copies it, into a new literal."""
+    keep = is_large(aval) and value.dtype == aval.dtype
+    return jnp.asarray(value, None if keep else aval.dtype)
+
+
 def large_constant(value: Any, aval: Any, format: Format) -> Words:
-    """A float array in `format`. A copy made on the host would be a new literal."""
+    """A float array in `format`."""
     is_broadcast = isinstance(value, np.ndarray) and 0 in value.strides
-    array: Array = lax.convert_element_type(value, aval.dtype)
+    array = as_array(value, aval)
     if _grows(aval, format) and not is_broadcast:
         array = lax.optimization_barrier(array)
     return convert(Words([array], 1), format)

@@ -13,9 +13,9 @@ from jax.interpreters import ad, batching
 from jax.interpreters import partial_eval as pe
 
 from lastbit import _compat
-from lastbit._interpreter.arithmetic import has_float_dtype
 from lastbit._interpreter.carrier import call, carrier_p
 from lastbit._interpreter.layout import Layout, flatten, group, spread, where
+from lastbit._interpreter.residuals import split
 
 
 def _merge(mask: Sequence[bool], if_false: Sequence[Any], if_true: Sequence[Any]) -> list[Any]:
@@ -59,34 +59,47 @@ def _partial_eval(
 ) -> list[Any]:
     groups = group(tracers, inputs)
     unknown = [not all(t.is_known() for t in leaves) for leaves in groups]
-    known_part, unknown_part, unknown_out, residual_avals = _compat.partial_eval_jaxpr(
-        jaxpr, unknown, False
-    )
-    residual_layout = tuple(
-        params["arithmetic"].format(aval.dtype) if has_float_dtype(aval) else None
-        for aval in residual_avals
-    )
-    results = call(
-        known_part,
-        [t.pval.get_known() for t in flatten(where(unknown, groups, False))],
-        inputs=where(unknown, inputs, False),
-        outputs=where(unknown_out, outputs, False) + residual_layout,
-        **params,
-    )
-    later = spread(unknown_out, outputs)
-    known, residuals = results[: later.count(False)], results[later.count(False) :]
-    unknown_part, constants = _compat.hoist_constants(unknown_part)
+    parts = split(jaxpr, tuple(unknown), params["arithmetic"], inputs, outputs)
+    known_inputs = where(unknown, inputs, False)
+    known_outputs = where(parts.unknown_outputs, outputs, False) + parts.residual_layout
+    arrays = [t.pval.get_known() for t in flatten(where(unknown, groups, False))]
+    results = call(parts.known, arrays, inputs=known_inputs, outputs=known_outputs, **params)
+    layout = known_inputs + known_outputs
+    values = group([*arrays, *results], layout)
+    later_part, constants = _compat.hoist_constants(parts.later)
+    passed_layout = tuple(layout[i] for i in parts.passed)
     staged = trace.default_process_primitive(
         carrier_p,
-        [*constants, *residuals, *flatten(where(unknown, groups))],
+        [*constants, *flatten(values[i] for i in parts.passed), *flatten(where(unknown, groups))],
         params
         | {
-            "jaxpr": unknown_part,
-            "inputs": (None,) * len(constants) + residual_layout + where(unknown, inputs),
-            "outputs": where(unknown_out, outputs),
+            "jaxpr": later_part,
+            "inputs": (None,) * len(constants) + passed_layout + where(unknown, inputs),
+            "outputs": where(parts.unknown_outputs, outputs),
         },
     )
-    return _merge(later, known, staged)
+    return _merge(spread(parts.unknown_outputs, outputs), results, staged)
+
+
+def _without_dead_code(used_arrays: Sequence[bool], equation: Any) -> tuple[list[bool], Any]:
+    params = equation.params
+    inputs, outputs = params["inputs"], params["outputs"]
+    used = [any(flags) for flags in group(used_arrays, outputs)]
+    live, needed = pe.dce_jaxpr(params["jaxpr"].jaxpr, used)
+    needed_arrays = spread(needed, inputs)
+    if all(used) and all(needed):  # the same jaxpr finds what was compiled for it
+        return needed_arrays, equation
+    changes = {
+        "jaxpr": _compat.closed(live),
+        "inputs": where(needed, inputs),
+        "outputs": where(used, outputs),
+    }
+    return needed_arrays, equation.replace(
+        invars=list(where(needed_arrays, equation.invars)),
+        outvars=list(where(spread(used, outputs), equation.outvars)),
+        params=params | changes,
+        effects=_compat.outer_effects(live),
+    )
 
 
 def _partial_eval_in_checkpoint(
@@ -204,6 +217,7 @@ def _checkify(
 
 
 _compat.register_checkify_rule(carrier_p, _checkify)
+_compat.register_dead_code_rule(carrier_p, _without_dead_code)
 ad.primitive_jvps[carrier_p] = _jvp
 ad.primitive_transposes[carrier_p] = _transpose
 pe.custom_partial_eval_rules[carrier_p] = _partial_eval

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from lastbit import _compat
 from lastbit._formats import is_complex, is_inexact, real_dtype
 from lastbit._transforms.stored import Stored
 from lastbit._words import Format, Words
@@ -16,13 +17,25 @@ from lastbit._words.convert import convert, from_integer
 from lastbit._words.exact import split_number, to_decimal, to_number
 
 
+def promotes_as(value: Any) -> Any:
+    """What JAX's promotion sees in `value`. A number that JAX cannot read is a Python float."""
+    if isinstance(value, Stored):
+        return value.dtype
+    if isinstance(value, jax.Array):
+        return value
+    if isinstance(value, np.ndarray | np.generic):
+        if value.dtype in (np.longdouble, np.clongdouble):
+            return jax.dtypes.canonicalize_dtype(complex if is_complex(value.dtype) else float)
+        return value if jax.extend.core.valid_jaxtype(value) else float
+    return next((kind for kind in (bool, int, complex) if isinstance(value, kind)), float)
+
+
 def default_dtype(value: Any) -> np.dtype:
-    """The dtype that `jnp.asarray` would give, or the default float where that is none."""
-    leaves = jax.tree.leaves(value)
-    dtypes = {x.dtype for x in leaves if hasattr(x, "dtype") and is_inexact(x.dtype)}
-    dtypes = {np.dtype(float) if dtype == np.longdouble else dtype for dtype in dtypes}
-    weak = complex if any(isinstance(leaf, complex) for leaf in leaves) else float
-    return jnp.result_type(*map(jax.dtypes.canonicalize_dtype, dtypes), weak)
+    """The dtype that the numbers in `value` promote to, or the default float if that is none."""
+    leaves = jax.tree.leaves(value, is_leaf=lambda x: isinstance(x, Stored))
+    kinds = {(type(x), getattr(x, "dtype", 0), getattr(x, "weak_type", 0)): x for x in leaves}
+    dtype = jnp.result_type(*map(promotes_as, kinds.values() or [0.0]))
+    return dtype if is_inexact(dtype) else jnp.result_type(float)
 
 
 def _split(value: Any, format: Format) -> Sequence[float | complex]:
@@ -55,7 +68,7 @@ def to_stored(value: Any, format: Format) -> list[jax.Array]:
     if isinstance(value, np.ndarray) and value.ndim and jax.extend.core.valid_jaxtype(value):
         if is_complex(value.dtype) and not is_complex(format.dtype):
             raise TypeError(f"Complex values do not fit {format.dtype} words.")
-        with jax.enable_x64(True), jax.core.eval_context():  # or 64-bit values would be narrowed
+        with _compat.kernel_settings(), jax.core.eval_context():  # which keep 64-bit values
             leaves: list[jax.Array] = _split_array(value, format)
         return leaves
     items = np.array(value, dtype=object)

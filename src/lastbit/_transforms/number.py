@@ -141,11 +141,10 @@ def _astype(x: Array, dtype: np.dtype) -> Array:
 
 def _from_value(value: Any, dtype: np.dtype | None) -> "DoubleDouble":
     leaves = jax.tree.leaves(value, is_leaf=lambda x: isinstance(x, Stored))
-    arrays = [leaf for leaf in leaves if isinstance(leaf, Stored | jax.Array)]
-    if not arrays:
-        format = Format(dtype or host.default_dtype(value), 2)
+    dtype = dtype or host.default_dtype(value)
+    if not any(isinstance(leaf, Stored | jax.Array) for leaf in leaves):
+        format = Format(dtype, 2)
         return DoubleDouble._unflatten(format, host.to_stored(value, format))
-    dtype = dtype or jnp.result_type(*(x.dtype for x in arrays), float)
     if isinstance(value, list | tuple):
         value = _extended(_stack)(*(_from_value(item, dtype) for item in value))
     elif isinstance(value, jax.Array):
@@ -188,7 +187,7 @@ class DoubleDouble(Stored):
         """The sum of up to two floats as a pair, or of three or four as four words."""
         if not 1 <= len(words) <= 4:
             raise ValueError(f"A DoubleDouble has at most four words, and {len(words)} were given.")
-        dtype = jnp.result_type(*words, float)
+        dtype = host.default_dtype(words)
         exact = [w if getattr(w, "dtype", None) == dtype else cls(w, dtype) for w in words]
         result: DoubleDouble = _extended(_sum_of, 2 if len(words) <= 2 else 4)(*exact)
         return result
@@ -228,13 +227,13 @@ class DoubleDouble(Stored):
         return self
 
     def _operand(self, value: Any) -> Any:
-        """A Python number enters with all its digits, and in this array's dtype."""
-        if isinstance(value, (Stored, *_ARRAYS)):
+        """A Python number enters with all its digits, and is weak, as in JAX."""
+        if isinstance(value, (Stored, *_ARRAYS, bool)):
             if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "fc":
                 narrowed = jax.dtypes.canonicalize_dtype(value.dtype) != value.dtype
                 return DoubleDouble(value) if narrowed else value
             return value
-        dtype = jnp.result_type(self.dtype, 1j) if isinstance(value, complex) else self.dtype
+        dtype = jnp.result_type(self.dtype, host.promotes_as(value))
         return host.scalar_operand(value, Format(dtype, self._format.count), DoubleDouble)
 
     __add__, __radd__ = _binary(operator.add), _binary(operator.add, reflected=True)
