@@ -95,8 +95,7 @@ def test_operators_promote_as_an_array_s_do(mode, names, name):
         return lambda x, y: apply(y, make(x)) if reflected else apply(make(x), y)
 
     floats = [jnp.asarray(x) for x in arrays(n for n in names if n in FLOATS)]
-    others = [y for y in operands(names) if np.ndim(y) or name != "matmul"]
-    pairs = list(itertools.product(floats, others))
+    pairs = list(itertools.product(floats, operands(names)))
     for reflected in (False, True)[: 1 + hasattr(operator, name)]:
         assert not differences(on(lb.DoubleDouble, reflected), on(jnp.asarray, reflected), pairs)
 
@@ -136,6 +135,10 @@ def test_the_cases_that_the_manual_names():
         assert outcome(operator.mul, number, brain) == (jnp.bfloat16, False)
     with jax.numpy_dtype_promotion("strict"):
         assert outcome(operator.add, brain, half) is jax.dtypes.TypePromotionError
+
+
+def test_from_pair_keeps_a_python_int_s_digits_with_x64_on(x64):
+    assert int(lb.DoubleDouble.from_pair(2**60 + 1, 2)) == 2**60 + 3
 
 
 def test_a_python_bool_is_a_mask():

@@ -188,7 +188,7 @@ class DoubleDouble(Stored):
         if not 1 <= len(words) <= 4:
             raise ValueError(f"A DoubleDouble has at most four words, and {len(words)} were given.")
         dtype = host.default_dtype(words)
-        exact = [w if getattr(w, "dtype", None) == dtype else cls(w, dtype) for w in words]
+        exact = [w if hasattr(w, "dtype") and w.dtype == dtype else cls(w, dtype) for w in words]
         result: DoubleDouble = _extended(_sum_of, 2 if len(words) <= 2 else 4)(*exact)
         return result
 
@@ -233,7 +233,10 @@ class DoubleDouble(Stored):
                 narrowed = jax.dtypes.canonicalize_dtype(value.dtype) != value.dtype
                 return DoubleDouble(value) if narrowed else value
             return value
-        dtype = jnp.result_type(self.dtype, host.promotes_as(value))
+        try:
+            dtype = jnp.result_type(self.dtype, host.promotes_as(value))
+        except jax.dtypes.TypePromotionError:
+            return value  # for the operation to refuse, as it does beside an array
         return host.scalar_operand(value, Format(dtype, self._format.count), DoubleDouble)
 
     __add__, __radd__ = _binary(operator.add), _binary(operator.add, reflected=True)
