@@ -115,6 +115,27 @@ def test_the_gradient_passes_straight_through():
     assert len(np.unique(jax.vmap(quantized, (None, 0))(0.297, jax.random.split(keys[0], 50)))) == 2
 
 
+def test_a_stochastic_cast_has_the_same_bits_when_sharded():
+    x = np.full(64, 1.004, np.float32)
+    draw = jax.jit(lambda x: lb.cast(x, "bfloat16", rounding="stochastic", key=jax.random.key(0)))
+    with jax.set_mesh(jax.make_mesh((8,), ("i",))):
+        sharded = draw(jax.device_put(x, jax.P("i")))
+    same_floats(sharded, draw(x))
+    assert sharded.sharding.spec == jax.P("i")
+
+
+@pytest.mark.parametrize("dtype", ["float6_e2m3fn", "float6_e3m2fn"])
+def test_float6_works_where_the_backend_has_it(dtype):
+    x = np.float32([0.3, -1.5, 99, np.inf])
+    try:
+        jnp.asarray(x).astype(dtype)
+    except jax.errors.JaxRuntimeError:
+        with pytest.raises(jax.errors.JaxRuntimeError):
+            lb.cast(x, dtype)
+    else:
+        same_floats(lb.cast(x, dtype), x.astype(dtype))
+
+
 def test_an_audit_reads_it_as_a_cast():
     report = lb.audit(lambda x: lb.cast(x, "bfloat16").astype("float32"))(np.float32([1.001]))
     assert report.accurate == np.float32(1.001) and report.findings[0].kind == "narrowing cast"

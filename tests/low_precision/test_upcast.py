@@ -57,6 +57,11 @@ def test_narrow_values_of_the_functions_own_are_widened_too():
     assert lb.upcast(lambda x: lb.cast(x, "bfloat16") - 1)(np.float16(1 + 2**-10)) == 0
 
 
+def test_a_view_of_the_bits_keeps_its_shape():
+    x = np.float16([1, 2])
+    np.testing.assert_array_equal(lb.upcast(lambda x: x.view("uint16"))(x), x.view("uint16"))
+
+
 def test_float64_works_with_x64_off():
     result = lb.upcast(lambda x: (x + 1e-10) - x, "float64")(np.float32(1))
     assert result.dtype == np.float32 and result == np.float32((1 + 1e-10) - 1)

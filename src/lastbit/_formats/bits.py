@@ -50,7 +50,8 @@ def encode(
     exponent: Array,
     dtype: Any,
     goes_up: Rounding = to_nearest,
-    saturate: bool = False,
+    saturate: Any = False,
+    is_nan: Any = False,
 ) -> Array:
     """±units · 2**exponent, rounded once to `dtype`.
 
@@ -67,8 +68,9 @@ def encode(
     if np.dtype(dtype).itemsize == 1:  # their layouts vary, and float32 holds each value
         scale = lax.bitcast_convert_type((jnp.minimum(place, 200) + 1023) << 52, np.float64)
         size, beyond = kept.astype(np.float64) * scale, np.float32(np.inf).astype(dtype)
-        saturate = saturate or bool(np.isfinite(beyond.astype(FLOAT32)))
-        size = jnp.where(size > float(info.max), float(info.max) if saturate else np.inf, size)
+        saturate = saturate | np.isfinite(beyond.astype(FLOAT32))
+        size = jnp.where(size > float(info.max), jnp.where(saturate, float(info.max), np.inf), size)
+        size = jnp.where(is_nan, np.nan, size)
         signed = jnp.where(negative, -size, size).astype(FLOAT32).astype(dtype)
         if info.nmant:
             return signed
@@ -76,7 +78,7 @@ def encode(
         return jnp.where((size <= 2.0**lowest) & (units != 0) & ~negative, info.min, signed)
     top = (1 << info.nexp) - 1
     bits = (jnp.minimum(place - lowest, top).astype(np.uint64) << info.nmant) + kept
-    bits = jnp.minimum(bits, (top << info.nmant) - saturate) | (
-        negative.astype(np.uint64) << (info.bits - 1)
-    )
+    bits = jnp.minimum(bits, (top << info.nmant) - jnp.asarray(saturate, np.uint64))
+    bits = jnp.where(is_nan, (2 * top + 1) << (info.nmant - 1), bits)
+    bits |= negative.astype(np.uint64) << (info.bits - 1)
     return lax.bitcast_convert_type(bits.astype(f"uint{info.bits}"), dtype)

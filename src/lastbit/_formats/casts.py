@@ -6,8 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from lastbit._formats import FLOAT32, is_complex, real_dtype
+from lastbit._formats import is_complex, real_dtype
 from lastbit._formats.bits import Rounding, decode, encode, to_nearest, widen_small
+
+_BEYOND_ANY_RANGE = 2000
 
 
 def rounded_to(x: Array, dtype: np.dtype, rounding: str, saturate: bool, bits: Any = None) -> Array:
@@ -25,14 +27,8 @@ def rounded_to(x: Array, dtype: np.dtype, rounding: str, saturate: bool, bits: A
         "toward_zero": lambda kept, _: jnp.zeros(kept.shape, bool),
         "stochastic": lambda _, fraction: lax.bitcast_convert_type(bits, np.uint64) < fraction,
     }
-    info, wide = jnp.finfo(dtype), widen_small(x)
+    wide = widen_small(x)
     negative, units, exponent, _ = decode(wide)
-    limit = saturate or rounding == "toward_zero"
-    result = encode(negative, units, exponent, dtype, rules[rounding], limit)
-    sign = jnp.where(negative, np.float32(-1), np.float32(1))
-    ends = jnp.where(negative, np.array(info.min), np.array(info.max))
-    infinite = ends if saturate else (sign * np.inf).astype(dtype)
-    if np.isfinite(np.float32(np.inf).astype(dtype).astype(FLOAT32)):  # float4 and float6
-        infinite = ends
-    result = jnp.where(jnp.isinf(wide), infinite, result)
-    return jnp.where(jnp.isnan(wide), np.float32(np.nan).astype(dtype), result)
+    exponent = jnp.where(jnp.isinf(wide), _BEYOND_ANY_RANGE, exponent)
+    limit = saturate or (rounding == "toward_zero" and jnp.isfinite(wide))
+    return encode(negative, units, exponent, dtype, rules[rounding], limit, jnp.isnan(wide))

@@ -2,6 +2,7 @@
 
 import functools
 import re
+import warnings
 from typing import Any
 
 import jax
@@ -28,9 +29,12 @@ def float_dtype(value: Any, argument: str, others: tuple[str, ...] = ()) -> np.d
 
 
 def canonical(dtype: np.dtype) -> np.dtype:
-    """`dtype` as JAX makes it for the x64 setting, with JAX's warning if that is narrower."""
-    is_kept = jax.dtypes.canonicalize_dtype(dtype) == dtype
-    return dtype if is_kept else jax.eval_shape(lambda: jnp.zeros((), dtype)).dtype
+    """`dtype` as JAX makes it for the x64 setting, with a warning if that is narrower."""
+    made = np.dtype(jax.dtypes.canonicalize_dtype(dtype))
+    if made != dtype:
+        message = f"Explicitly requested dtype {dtype} needs jax_enable_x64, and will be truncated"
+        warnings.warn(f"{message} to {made}.", stacklevel=3)
+    return made
 
 
 @functools.cache

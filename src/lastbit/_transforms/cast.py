@@ -83,7 +83,10 @@ def _cast(x: Any, key: Any, dtype: np.dtype, rounding: str, saturate: bool) -> A
     if not is_inexact(x.dtype) or (is_complex(x.dtype) and not is_complex(dtype)):
         raise TypeError(f"lastbit.cast rounds floats, and cannot take {x.dtype} to {dtype}.")
     shape = (*x.shape, 4 if is_complex(dtype) else 2)
-    bits = [jax.random.bits(key, shape, np.uint32)] if rounding == "stochastic" else []
+    sharding = jax.typeof(x).sharding
+    layout = sharding.update(spec=(*sharding.spec, None)) if any(sharding.spec) else None
+    is_random = rounding == "stochastic"
+    bits = [jax.random.bits(key, shape, np.uint32, out_sharding=layout)] if is_random else []
     return cast_p.bind(x, *bits, new_dtype=dtype, rounding=rounding, saturate=saturate)
 
 
@@ -123,5 +126,9 @@ def cast(
         return _cast_with_tail(x, *options)
     if isinstance(x, Array):
         return _cast(x, *options)
+    if not isinstance(x, np.ndarray | np.generic | int | float | complex | list):
+        raise TypeError(
+            f"lastbit.cast takes one array, not a {type(x).__name__}. Use jax.tree.map."
+        )
     with jax.enable_x64(True), jax.ensure_compile_time_eval():
         return _cast(float(x) if isinstance(x, int) else x, *options)

@@ -28,6 +28,8 @@ def _stage(
         args, kwargs = shape.merge(arrays)
         leaves, structure = jax.tree.flatten(fun(*args, **kwargs))
         structures.append(structure)
+        for leaf in leaves:
+            jax.typeof(leaf)  # names a result that is no array
         return leaves
 
     functools.update_wrapper(flat_fun, fun, assigned=("__name__",), updated=())

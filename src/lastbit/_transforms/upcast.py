@@ -27,12 +27,16 @@ def _traced_wide(get_fun: Callable[[], Callable[..., Any]]) -> Callable[..., Any
             args, kwargs = shape.merge(values)
             return get_fun()(*args, **kwargs)
 
+        flat.__name__ = getattr(get_fun(), "__name__", "upcast")
+
         def widen(x: Any) -> Any:
             if not has_float_dtype(x) or jax.typeof(x).weak_type:
                 return x
             return x.astype(jax.dtypes.canonicalize_dtype(at_least(x.dtype, floor)))
 
         def restore(result: Any, like: Any) -> Any:
+            if jnp.shape(result) != like.shape:
+                raise TypeError("A shape depends on a dtype's width.")
             return result if jnp.result_type(result) == like.dtype else result.astype(like.dtype)
 
         with _compat.tracing_literals():
@@ -40,7 +44,7 @@ def _traced_wide(get_fun: Callable[[], Callable[..., Any]]) -> Callable[..., Any
         try:
             return jax.tree.map(restore, flat(*map(widen, values)), like)
         except (TypeError, jax.dtypes.TypePromotionError):
-            # It mixes its arguments with narrow arrays of its own, where JAX does not promote.
+            # It reads bits, or has narrow arrays of its own where JAX does not promote.
             results = jax.extend.core.jaxpr_as_fun(narrow)(*values)
             return jax.tree.unflatten(jax.tree.structure(like), results)
 

@@ -20,7 +20,7 @@ from lastbit._words.reduce import accumulate, reduce, total
 
 def local_first(x: Words, axes: Sequence[int], devices: int) -> Words:
     """`total`, in blocks that no sharding can split, so that only their sums cross devices."""
-    for axis in sorted(axes) if devices > 1 and math.prod(x.shape) else ():
+    for axis in sorted(axes) if devices > 1 and 0 not in x.shape else ():
         x = total(move(functools.partial(in_blocks, axis=axis, devices=devices), x), [axis + 1])
     return total(x, axes)
 
