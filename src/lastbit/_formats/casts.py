@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from lastbit._formats import is_complex, real_dtype
+from lastbit._formats import FLOAT32, is_complex, real_dtype
 from lastbit._formats.bits import Rounding, decode, encode, to_nearest, widen_small
 
 _BEYOND_ANY_RANGE = 2000
@@ -22,6 +22,9 @@ def rounded_to(x: Array, dtype: np.dtype, rounding: str, saturate: bool, bits: A
             for part, half in zip(parts, halves, strict=True)
         )
         return lax.complex(real, imag)
+    if rounding == "nearest" and not saturate and x.dtype == FLOAT32 and dtype.itemsize == 2:
+        narrow = x.astype(dtype)  # XLA rounds these correctly, and cannot skip it across a select
+        return lax.select(narrow != narrow, lax.full_like(narrow, np.nan), narrow)
     rules: dict[str, Rounding] = {
         "nearest": to_nearest,
         "toward_zero": lambda kept, _: jnp.zeros(kept.shape, bool),
