@@ -350,3 +350,11 @@ def all_frames(traceback: Any) -> Iterator[Any]:
     return (
         map(source_info_util.raw_frame_to_frame, *traceback.raw_frames()) if traceback else iter(())
     )
+
+
+def primitive_harnesses() -> list[Any]:
+    """JAX's own test cases for its primitives, that the default platform is meant to run."""
+    with jax.enable_x64(True):  # or there are no 64-bit ones
+        from jax._src.internal_test_util import test_harnesses
+
+        return [h for h in test_harnesses.all_harnesses if h.filter(jax.default_backend())]
