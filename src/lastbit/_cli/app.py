@@ -2,11 +2,13 @@
 
 import math
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from lastbit._cli.audit_command import audit_file
+from lastbit._cli.conform_command import TIMEOUT, Options, conform_cases, list_cases
+from lastbit._cli.conform_selection import Selection
 from lastbit._cli.errors import InputError
 from lastbit._cli.run_command import run_script
 from lastbit._cli.saving import Destinations
@@ -84,6 +86,73 @@ def audit(
     """Report the error of one function on saved inputs."""
     files = Destinations(json, html, [target.rpartition(":")[0], *(inputs or [])])
     sys.exit(audit_file(target, inputs or [], sweep, dtype, min_digits, max_bytes, files))
+
+
+def _option(metavar: str, help: str, *names: str, **limits: Any) -> Any:
+    return typer.Option(*names, metavar=metavar, help=help, **limits)
+
+
+Several = list[str] | None
+
+
+@app.command()
+def conform(
+    suites: Annotated[
+        Several,
+        typer.Argument(
+            metavar="SUITE", help="primitives, elementary or a Python file. Default: the first two."
+        ),
+    ] = None,
+    backend: Annotated[
+        Several, _option("NAMES", "Such as xla,eager,iree. Each is compared with the first.")
+    ] = None,
+    group: Annotated[Several, _option("NAMES", "Only these groups, or globs.")] = None,
+    dtype: Annotated[Several, _option("NAMES", "Only these dtypes, or globs.")] = None,
+    name: Annotated[Several, _option("TEXT", "Only cases with this in their name.")] = None,
+    param: Annotated[Several, _option("KEY=VALUE", "Only cases with this parameter.")] = None,
+    case: Annotated[Several, _option("NAME", "Only the case of exactly this name.")] = None,
+    each: Annotated[int | None, _option("N", "Run N cases of each group and dtype.", min=1)] = None,
+    everything: Annotated[bool, typer.Option("--all", help="Run every case that matches.")] = False,
+    listing: Annotated[bool, typer.Option("--list", help="List the cases; run none.")] = False,
+    workers: Annotated[int | None, _option("N", "Default: one a core, up to 8.", min=1)] = None,
+    timeout: Annotated[float, _option("SECONDS", "For one case on one backend.")] = TIMEOUT,
+    limitations: Annotated[Several, _option("FILE", "Known limitations, in TOML.")] = None,
+    no_shipped: Annotated[
+        bool, typer.Option("--no-shipped-limitations", help="Ignore those that lastbit ships.")
+    ] = False,
+    results: Annotated[str | None, _option("FILE", "Keep each result here, and resume.")] = None,
+    baseline: Annotated[
+        str | None, _option("FILE", "An earlier run's JSON: only regressions fail.")
+    ] = None,
+    json: Json = None,
+    junit: Annotated[str | None, _option("FILE", "Save the report as JUnit XML.")] = None,
+    html: Html = None,
+) -> None:
+    """Run the same cases on several backends, and say which one is wrong."""
+    selection = Selection(
+        suites or [],
+        group or [],
+        dtype or [],
+        name or [],
+        param or [],
+        case or [],
+        each,
+        everything,
+    )
+    if listing:
+        sys.exit(list_cases(selection))
+    reports = {"--json": json, "--junit": junit, "--html": html}
+    options = Options(
+        backend or [],
+        workers,
+        timeout,
+        limitations or [],
+        not no_shipped,
+        results,
+        baseline,
+        reports,
+    )
+    sys.exit(conform_cases(selection, options))
 
 
 def main() -> None:
