@@ -16,12 +16,12 @@ _UNARY = """
     logistic rsqrt sin sinh sqrt tan tanh
 """.split()
 _BINARY = ("atan2", "div", "pow")
-# The floats nearest to a multiple of π/2: Muller, Elementary Functions (2016), table 11.1.
+# The float32 and the float64 nearest to a multiple of π/2, as found by Kahan and by Muller.
 _WORST_ANGLES = (math.ldexp(16367173, 72), math.ldexp(6381956970095103, 797))
 
 
 def _hard_cases(dtype: np.dtype) -> np.ndarray:
-    """Every binade, and both sides of the points where functions vanish, change method or overflow."""
+    """Every binade, and both sides of where functions vanish, change method or overflow."""
     info, rng = jnp.finfo(dtype), np.random.RandomState(0)
     powers = np.arange(info.minexp, info.maxexp)
     binades = np.ldexp(rng.uniform(1, 2, (2, len(powers))), powers).ravel()
