@@ -7,6 +7,7 @@ from lastbit._audit.tables import table
 from lastbit._text import printable
 from lastbit.conformance._cases import BAD
 from lastbit.conformance._results import STATUSES, Result, Run
+from lastbit.conformance._workers import REFERENCE_LOST
 
 _MOST_NAMED = 20
 _DETAIL_WIDTH = 200
@@ -38,11 +39,17 @@ def heading(run: Run) -> str:
 
 def notes(run: Run) -> list[str]:
     absent = [f"{name} is absent, and was not tested. {how}" for name, how in run.absent.items()]
-    return absent + [
-        f"No longer needed on {entry.backend} by the {counted(entry.cases, 'case')} that ran: "
-        f"{entry.source} ({entry.reason})"
-        for entry in run.unneeded
-    ]
+    lost = dict.fromkeys(r.case for r in run.results if REFERENCE_LOST in r.detail)
+    unchecked = [f"{case} had no reference, which crashed or hung." for case in lost]
+    return (
+        absent
+        + unchecked
+        + [
+            f"No longer needed on {entry.backend} by the {counted(entry.cases, 'case')} that ran: "
+            f"{entry.source} ({entry.reason})"
+            for entry in run.unneeded
+        ]
+    )
 
 
 def verdict(run: Run) -> str:

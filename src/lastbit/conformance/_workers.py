@@ -22,6 +22,7 @@ from typing import Any
 from lastbit.conformance._cases import Case, Outcome
 
 CASES_PER_WORKER = 200  # JAX's caches only grow
+REFERENCE_LOST = "The reference was abandoned"
 _STARTUP_SECONDS = 600.0
 _POLL_SECONDS = 0.1
 _TAIL_BYTES = 3000
@@ -30,7 +31,10 @@ _SERVE = (
 )
 # Ends its process group once our end of the pipe closes, as it does even on SIGKILL. A thread in
 # the worker could not do that while hung code holds the GIL.
-_GUARD = "import os, signal; os.read(0, 1); os.killpg(0, signal.SIGKILL)"
+_GUARD = """import os, shutil, signal, sys
+os.read(0, 1)
+shutil.rmtree(sys.argv[1], ignore_errors=True)
+os.killpg(0, signal.SIGKILL)"""
 
 
 class WorkerError(Exception):
@@ -110,7 +114,7 @@ def _settle(job: Job, worker: "_Worker", keep: Callable[[Outcome], None]) -> Non
             stage, seconds = worker.stage, time.monotonic() - worker.since
             worker.close()
             if stage == "reference" and not lost_reference:
-                lost_reference = f"There is no reference: {lost.cause[0].lower()}{lost.cause[1:]}."
+                lost_reference = f"{REFERENCE_LOST}: {lost.cause[0].lower()}{lost.cause[1:]}."
                 continue
             # Outside a backend's stage it is the case itself, which every backend would build.
             for name in [stage] if stage in backends else list(pending):
@@ -176,7 +180,7 @@ class _Worker:
         # The worker's temporary files, which a killed compiler would leave.
         scratch = own(tempfile.TemporaryDirectory(prefix="lastbit-", ignore_cleanup_errors=True))
         quiet: dict[str, Any] = {"stdout": self._output, "stderr": self._output}
-        command = [sys.executable, "-I", "-S", "-c", _GUARD]
+        command = [sys.executable, "-I", "-S", "-c", _GUARD, scratch]
         guard = own(subprocess.Popen(command, stdin=subprocess.PIPE, process_group=0, **quiet))
         with theirs:
             self._process = own(
