@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from lastbit import testing as testing
     from lastbit._audit.audit import audit as audit
     from lastbit._audit.report import Report as Report
     from lastbit._audit.sweep import sweep as sweep
@@ -45,11 +46,14 @@ _MODULES = {
     "_transforms.reductions",
 )
 _ALIASES = {"_DoubleDouble": "DoubleDouble"}  # the name that JAX once gave it
+_SUBPACKAGES = ("conformance", "testing")
 
 __all__ = sorted(_MODULES)
 
 
 def __getattr__(name: str) -> Any:
+    if name in _SUBPACKAGES:
+        return importlib.import_module(f"lastbit.{name}")
     public = _ALIASES.get(name, name)
     if public not in _MODULES:
         raise AttributeError(f"module 'lastbit' has no attribute {name!r}")
@@ -58,4 +62,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    return sorted({*globals(), *__all__, *_SUBPACKAGES})

@@ -1,0 +1,68 @@
+"""`assert_accurate`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from lastbit._audit.audit import audit
+from lastbit._audit.measure import has_lost_digits
+from lastbit._audit.report import Output, Report
+from lastbit.testing._assertions import describe
+from lastbit.testing._leaves import fail, paired
+from lastbit.testing._tolerances import require_bound
+from lastbit.testing._ulps import leaf_ulps
+
+__tracebackhide__ = __unittest = True
+
+
+def assert_accurate(
+    fun: Callable[..., Any], *args: Any, digits: float | None = None, max_ulps: float | None = None
+) -> None:
+    """Assert that `jax.jit(fun)(*args)` is near its value without rounding error.
+
+    A failure shows the audit, with the line that lost the digits. An audit that is not
+    trusted fails too, as does an integer or boolean result that rounding has changed.
+
+    Args:
+        digits: the correct decimal digits that every float leaf must have.
+        max_ulps: the error that every element may have. With neither, no leaf may lose
+            a digit, or half of the digits of a float8.
+    """
+    for name, bound in (("digits", digits), ("max_ulps", max_ulps)):
+        if bound is not None:
+            require_bound(bound, name)
+    elementwise = max_ulps is not None
+    report = audit(fun, blame=False, elementwise=elementwise)(*args)
+    if problems := _problems(report, digits, max_ulps):
+        fail([*problems, "", str(audit(fun, elementwise=elementwise)(*args))])
+
+
+def _shortfall(output: Output, digits: float | None, max_ulps: float | None) -> str | None:
+    has = f"has {output._normwise_digits:.2f} correct digits of {output._full_digits:.2f}"
+    error = f"is off by up to {output.max_ulps:.7g} ulps"
+    if digits is not None and not output._normwise_digits >= digits:
+        return f"{has}, and needs {digits:g}. It {error}."
+    if max_ulps is not None and not output.max_ulps <= max_ulps:
+        return f"{error}, and max_ulps is {max_ulps:g}."
+    if digits is None and max_ulps is None and has_lost_digits(output):
+        return f"{has}. It {error}."
+    return None
+
+
+def _problems(report: Report, digits: float | None, max_ulps: float | None) -> list[str]:
+    if not report.trusted:
+        return ["The audit is not trusted, so the accuracy is unknown."]
+    pairs = [pair for pair in paired(report.value, report.accurate) if pair[1].dtype is not None]
+    floats = [(a, e) for _, a, e in pairs if a.is_float]
+    problems = [f"result{path} was changed by rounding." for path in report._differing]
+    if not any(a.words[0].size for _, a, _ in pairs):
+        problems.append("The function returns no number, so there is nothing to check.")
+    for output, (a, e) in zip(report.outputs, floats, strict=True):
+        if output._reference_has_nan and np.isnan(e.terms()[0]).all():
+            problems.append(f"result{output.path} is NaN even without rounding error.")
+        elif shortfall := _shortfall(output, digits, max_ulps):
+            errors = leaf_ulps(a, e)
+            detail = describe(a, e, errors > 0, errors, "not correctly rounded")
+            problems.append(f"result{output.path} {shortfall} {detail or ''}".rstrip())
+    return problems
