@@ -4,7 +4,7 @@ VENV ?= .venv
 JAX ?= jax
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow sweep table lint bench
+.PHONY: demo test test-slow sweep conform table lint bench
 
 demo: $(VENV)/installed
 	$(BIN)/lastbit run examples/train.py
@@ -17,6 +17,9 @@ test-slow: $(VENV)/group-test
 
 sweep: $(VENV)/group-sweep
 	$(BIN)/python -m tools.sweep
+
+conform: $(VENV)/group-test
+	$(BIN)/lastbit conform --results conformance.jsonl --html conformance.html
 
 table: $(VENV)/installed
 	$(BIN)/python -m tools.primitive_table

@@ -21,19 +21,17 @@ import jax.numpy as jnp
 import numpy as np
 
 import lastbit as lb
+from lastbit import _compat
 
 # In units of the dtype's epsilon, relative to the largest element.
 TOLERANCE = collections.defaultdict(lambda: 64, eigh=512, svd=512, lu=512, triangular_solve=4096)
 
 
 def harnesses() -> dict[str, list[Any]]:
-    jax.config.update("jax_enable_x64", True)  # or there are no 64-bit harnesses
-    from jax._src.internal_test_util import test_harnesses
-
+    jax.config.update("jax_enable_x64", True)
     groups = collections.defaultdict(list)
-    for harness in test_harnesses.all_harnesses:
-        if harness.filter(jax.default_backend()):
-            groups[harness.group_name].append(harness)
+    for harness in _compat.primitive_harnesses():
+        groups[harness.group_name].append(harness)
     return groups
 
 

@@ -78,7 +78,7 @@ def each_case(
 
 
 @functools.cache
-def _known(path: str | PathLike[str] | None) -> list[Any]:
+def _known(path: str | None) -> list[Any]:
     return _limitations.read(path) if path else _limitations.shipped()
 
 
@@ -95,7 +95,7 @@ def check(
     """
     __tracebackhide__ = True
     _backends.check([backend])
-    own = _limitations.find(_known(limitations), case, backend) if limitations else None
+    own = _limitations.find(_known(str(limitations)), case, backend) if limitations else None
     known = own or _limitations.find(_known(None), case, backend)
     if known and known.skip:
         raise unittest.SkipTest(known.reason)

@@ -20,11 +20,14 @@ BUILT_IN = ("primitives", "elementary")
 DEFAULT_EACH = 2
 
 _PREFIX = "case_"
+# What a primitive leaves open must not count against a backend.
+_DEFINED_PART: dict[str, Callable[[Any], Any]] = {"cholesky": jax.numpy.tril}
 
 
 def _from_harness(harness: Any) -> tuple[Callable[..., Any], Sequence[Any]]:
     rng = np.random.RandomState(zlib.adler32(harness.fullname.encode()))
-    return harness.dyn_fun, harness.dyn_args_maker(rng)
+    defined = _DEFINED_PART.get(harness.group_name, lambda result: result)
+    return lambda *args: defined(harness.dyn_fun(*args)), harness.dyn_args_maker(rng)
 
 
 def _shown(value: Any) -> str:

@@ -47,7 +47,7 @@ def _misses_of_floats(trial: Trial, value: np.ndarray, terms: Any, path: str) ->
             excused |= _is_flushed(widen([x])[0], x.dtype) & (widen([x])[0] != 0)
     errors = np.where(excused, 0, errors)
     each = np.asarray(errors / ulp(sizes, dtype))
-    scale = ulp(np.float64(largest(np.where(np.isfinite(best), sizes, 0))), dtype)
+    scale = ulp(np.array(largest(np.where(np.isfinite(best), sizes, 0))), dtype)
 
     def worst(errors: np.ndarray) -> str:
         if not errors.size:
