@@ -10,7 +10,7 @@ import pytest
 import lastbit as lb
 from lastbit.testing import assert_accurate, assert_all_close, assert_ulps, tolerance, ulps
 
-SMALL = [name for name in dir(jnp) if name.startswith(("float8", "float4", "float6"))]
+SMALL = [name for name in dir(jnp) if name.startswith(("float8", "float4", "float6_"))]
 NAN, INF = float("nan"), float("inf")
 
 

@@ -1,5 +1,6 @@
 """Generators, `upcast_reference`, `ignore_warning`, `TestCase` and the plugin."""
 
+import os
 import subprocess
 import sys
 import unittest
@@ -12,7 +13,7 @@ from absl.testing import parameterized
 
 from lastbit import testing
 
-FLOATS = [name for name in dir(jnp) if name.startswith(("float8", "float4", "float6"))]
+FLOATS = [name for name in dir(jnp) if name.startswith(("float8", "float4", "float6_"))]
 FLOATS += ["bfloat16", "float16", "float32", "float64", "complex64"]
 
 
@@ -110,7 +111,10 @@ def test_failing():
 def run_pytest(folder, source):
     (folder / "test_user.py").write_text(source)
     command = [sys.executable, "-m", "pytest", "-p", "pytest_lastbit", "--strict-markers", "-q"]
-    return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=120).stdout
+    env = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}  # other plugins import NumPy
+    return subprocess.run(
+        command, env=env, cwd=folder, capture_output=True, text=True, timeout=120
+    ).stdout
 
 
 def test_the_plugin(tmp_path):

@@ -160,7 +160,7 @@ class Survey:
         return float(np.sum(gradient.flat[elements] * step.flat[elements]).real)
 
     def _due_to_constants(self, s: Slope) -> float:
-        return max(abs(self._claim(s.leaf, s.elements, s.unit, n) - s.claimed) for n in range(3))
+        return max(abs(self._claim(s.leaf, s.elements, s.unit, n) - s.claimed) for n in range(4))
 
     def _slope(self, leaf: int, elements: np.ndarray, unit: complex) -> Slope:
         slope = self._measure(leaf, elements, unit, 1)

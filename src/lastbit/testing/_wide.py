@@ -1,9 +1,9 @@
 """A function and its derivative rules in the audit's reference arithmetic, at any point."""
 
 import functools
-import zlib
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -26,6 +26,7 @@ class _OtherConstants(Reference):
     """Each constant that may have been rounded is off by a rounding, in a direction by `seed`."""
 
     seed: int
+    met: Iterator[int] = field(default_factory=itertools.count)
 
     def constant(self, value: Any, aval: Any) -> Value:
         if not has_float_dtype(aval) or aval.shape:
@@ -34,7 +35,7 @@ class _OtherConstants(Reference):
         was_recovered = _compat.as_written(value) not in (None, traced.item())
         if was_recovered or 2 * traced == np.round(2 * traced):
             return super().constant(value, aval)
-        sign = 1 if zlib.crc32(traced.tobytes()) >> self.seed & 1 else -1
+        sign = 1 if next(self.met) >> self.seed & 1 else -1  # equal ones may have differed
         return Words([jnp.asarray(traced * (1 + sign * 2.0 ** -precision(aval.dtype)))], self.words)
 
 
