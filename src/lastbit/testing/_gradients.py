@@ -46,7 +46,8 @@ def check_grads(fun: Callable[..., Any], args: Sequence[Any], *, rtol: Tolerance
 
     def flat(*floats: Any) -> list[Any]:
         given = dict(zip(paths, floats, strict=True))
-        results = fun(*tree.unflatten([given.get(i, x) for i, (_, x) in enumerate(leaves)]))
+        merged = [given.get(i, x) for i, (_, x) in enumerate(leaves)]
+        results = fun(*jax.tree.unflatten(tree, merged))
         return [jnp.asarray(y) for y in jax.tree.leaves(results, is_whole) if _is_float(y)]
 
     if not any(x.size for x in inputs):

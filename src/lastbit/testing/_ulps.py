@@ -20,7 +20,7 @@ def ulps(actual: Any, expected: Any) -> Any:
     Neighbouring floats are 1 apart, and a wider `expected` gives fractions. The same NaN
     or infinity is 0 away, and any other is infinitely far. Pytrees give a pytree.
     """
-    results = []
+    results: list[Any] = []
     for path, a, e in paired(actual, expected):
         if a.source is None and e.source is None:
             results.append(None)
@@ -28,7 +28,7 @@ def ulps(actual: Any, expected: Any) -> Any:
         if any(x.dtype is None or x.is_key for x in (a, e)):
             raise TypeError(f"{path}: ulps needs numbers, not {a.source!r} and {e.source!r}.")
         results.append(leaf_ulps(a, e)[()])
-    return jax.tree.structure(actual, is_leaf=is_whole).unflatten(results)
+    return jax.tree.unflatten(jax.tree.structure(actual, is_leaf=is_whole), results)
 
 
 def leaf_ulps(actual: Leaf, expected: Leaf) -> np.ndarray:
