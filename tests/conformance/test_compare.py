@@ -79,11 +79,12 @@ def test_a_method_becomes_one_test_for_each_case(tmp_path):
         "import jax.numpy as jnp\n"
         "def case_sound(): return jnp.sum, [jnp.ones(3)]\n"
         "def case_unsound(): return (lambda x: jnp.sqrt(x + 1) - jnp.sqrt(x)), [jnp.float32(1e6)]\n"
+        "def case_broken(): return jnp.dot, [jnp.ones(2), jnp.ones(3)]\n"
         "case_mended = case_sound\n"
         "case_known = case_unsound\n"
     )
-    entry = 'backend = "xla"\ngroup = ["mended", "known"]\nreason = "why"\nexpect_failure = true\n'
-    known.write_text(f"[[limitation]]\n{entry}")
+    entry = 'backend = "xla"\ngroup = ["mended", "known", "broken"]\nreason = "why"\n'
+    known.write_text(f"[[limitation]]\n{entry}expect_failure = true\n")
 
     class Backend(unittest.TestCase):
         @conformance.each_case(suite)
@@ -92,9 +93,15 @@ def test_a_method_becomes_one_test_for_each_case(tmp_path):
 
     result = unittest.defaultTestLoader.loadTestsFromTestCase(Backend).run(unittest.TestResult())
     failed = [test.id().rpartition("_")[2] for test, _ in result.failures]
-    assert (result.testsRun, len(result.skipped), failed) == (4, 1, ["mended", "unsound"])
+    assert (result.testsRun, len(result.skipped), failed) == (5, 1, ["broken", "mended", "unsound"])
 
 
 def test_a_filter_that_matches_nothing_is_an_error():
     with pytest.raises(ValueError, match="No case of elementary"):
         conformance.each_case("elementary", group="sine")
+
+
+def test_a_users_int64_case_is_not_narrowed(tmp_path):
+    suite = tmp_path / "wide.py"
+    suite.write_text("import numpy\ndef case_a(): return (lambda x: x + 1), [numpy.int64(2**40)]\n")
+    assert [(case.dtype, case._x64) for case in _suites.load(str(suite))] == [("int64", True)]

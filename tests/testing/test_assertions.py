@@ -133,3 +133,10 @@ def test_an_untrusted_audit_or_a_changed_decision_fails():
         assert_accurate(chaos, jnp.float32(0.3), digits=0)
     with pytest.raises(AssertionError, match="changed by rounding"):
         assert_accurate(lambda x, y: x + y > x, jnp.float32(1e9), jnp.float32(1))
+
+
+def test_a_float64_entry_is_heeded_with_x64_off():
+    with pytest.raises(AssertionError):
+        assert_all_close(
+            np.float64(1), np.float64(1 + 1e-9), atol={"float64": 0}, rtol={"float64": 0}
+        )

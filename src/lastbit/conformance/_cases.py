@@ -11,6 +11,7 @@ from typing import Any
 MEASURED = ("pass", "fail", "error", "crash", "timeout", "absent")
 # From the known limitations. `xpass` is one that has started to pass.
 EXPECTED = ("skip", "xfail", "xpass")
+UNTRACEABLE = "The case cannot be traced"  # which is no backend's fault
 BAD = frozenset({"fail", "error", "crash", "timeout"})
 
 

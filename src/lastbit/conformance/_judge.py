@@ -13,7 +13,7 @@ import numpy as np
 from lastbit._interpreter.errors import UnsupportedPrimitiveError
 from lastbit._text import printable
 from lastbit.conformance import _backends
-from lastbit.conformance._cases import Case, Outcome
+from lastbit.conformance._cases import UNTRACEABLE, Case, Outcome
 from lastbit.conformance._suites import BUILT_IN
 from lastbit.conformance._trial import Trial
 from lastbit.conformance._verdict import Miss, as_expected, misses, verdict
@@ -137,7 +137,7 @@ def judge(
         if reference and not (case.suite in BUILT_IN and case.group in _WITHOUT_REFERENCE):
             staged(lambda: panel.find_reference(checked=case.suite not in BUILT_IN))
     except Exception as error:  # the user's function may raise anything
-        detail = f"The case cannot be traced: {_summary(error)}"
+        detail = f"{UNTRACEABLE}: {_summary(error)}"
         yield from (Outcome.of(case, backend, "error", detail=detail) for backend in backends)
         return
     for backend in backends:

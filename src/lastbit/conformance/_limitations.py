@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lastbit.conformance._cases import BAD, Case, Matcher, Outcome
+from lastbit.conformance._cases import BAD, UNTRACEABLE, Case, Matcher, Outcome
 
 VERSION = 1
 _PATTERNS = ("suite", "group", "dtype", "name")
@@ -46,6 +46,8 @@ def find(limitations: Iterable[Limitation], case: Case, backend: str) -> Limitat
 def apply(limitation: Limitation | None, outcome: Outcome) -> Outcome:
     """The measured `outcome`, in the light of a limitation that matches its case."""
     if limitation is None or outcome.status not in {"pass", *BAD}:
+        return outcome
+    if outcome.detail.startswith(UNTRACEABLE) and not limitation.skip:
         return outcome
     reason, ulps = limitation.reason, outcome.judged_ulps
     if limitation.skip:

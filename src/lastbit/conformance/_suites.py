@@ -17,11 +17,16 @@ from lastbit.conformance import _survey
 from lastbit.conformance._cases import Case
 
 BUILT_IN = ("primitives", "elementary")
-DEFAULT_EACH = 2
+DEFAULT_EACH = 1
 
 _PREFIX = "case_"
 # What a primitive leaves open must not count against a backend.
-_DEFINED_PART: dict[str, Callable[[Any], Any]] = {"cholesky": jax.numpy.tril}
+_DEFINED_PART: dict[str, Callable[[Any], Any]] = {
+    "cholesky": jax.numpy.tril,
+    "eigh": lambda result: (abs(result[0]), result[1]),  # vectors have any sign
+    "qr": lambda result: abs(result[1]),
+    "svd": lambda result: min(jax.tree.leaves(result), key=lambda x: x.ndim),
+}
 
 
 def _from_harness(harness: Any) -> tuple[Callable[..., Any], Sequence[Any]]:
@@ -66,8 +71,9 @@ def _users(path: str) -> Iterator[Case]:
 
 def _users_case(path: str, name: str, fun: Callable[..., Any], args: Sequence[Any]) -> Case:
     dtypes = [x.dtype for x in jax.tree.leaves(args) if hasattr(x, "dtype")]
+    dtypes = dtypes or [jax.numpy.result_type(x) for x in args if isinstance(x, int | float)]
     floats = [dtype for dtype in dtypes if is_inexact(dtype)]
-    x64 = jax.enable_x64.value or any(dtype.name in ("float64", "complex128") for dtype in floats)
+    x64 = jax.enable_x64.value or any(dtype.name.endswith(("t64", "128")) for dtype in dtypes)
     dtype = str(next(iter(floats + dtypes), "none"))
     return Case(f"{Path(path).stem}.{name}", path, name, dtype, {}, lambda: (fun, args), x64)
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from lastbit._audit.leaves import distance, sizes_of
 from lastbit.testing._leaves import Leaf, fail, paired
-from lastbit.testing._tolerances import Tolerance, canonical, require_bound, tolerance
+from lastbit.testing._tolerances import Tolerance, canonical, require_bound, tolerance_of_leaf
 from lastbit.testing._ulps import leaf_ulps
 
 __tracebackhide__ = __unittest = True
@@ -37,7 +37,7 @@ def assert_all_close(
     """
 
     def compare(a: Leaf, e: Leaf) -> str | None:
-        bounds = [max(tolerance(x.dtype, tol) for x in (a, e)) for tol in (atol, rtol)]
+        bounds = [max(tolerance_of_leaf(x.dtype, tol) for x in (a, e)) for tol in (atol, rtol)]
         return _not_close(a, e, *bounds)
 
     problems = []

@@ -56,6 +56,14 @@ def tolerance(dtype: Any, tol: Tolerance = None) -> float:
     return _look_up(dtype, tol, _VALUES)
 
 
+def tolerance_of_leaf(dtype: Any, tol: Tolerance) -> float:
+    """With x64 off, a NumPy float64 leaf still heeds a "float64" entry that would go unused."""
+    if isinstance(tol, Mapping):
+        entries = {as_dtype(key): value for key, value in tol.items()}
+        tol = entries.get(canonical(dtype), entries.get(dtype))
+    return tolerance(dtype, tol)
+
+
 def gradient_tolerance(dtype: Any, tol: Tolerance = None) -> float:
     """The relative error that `check_grads` allows a derivative. `tol` is as in `tolerance`."""
     return _look_up(dtype, tol, _GRADIENTS)
