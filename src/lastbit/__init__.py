@@ -25,20 +25,28 @@ if TYPE_CHECKING:
     from lastbit._transforms.reductions import var as var
     from lastbit._transforms.upcast import upcast as upcast
     from lastbit._transforms.user_rules import register_rule as register_rule
+    from lastbit._tuning.plan import Plan as Plan
+    from lastbit._tuning.plan import TargetNotReachedError as TargetNotReachedError
+    from lastbit._tuning.repair import repair as repair
+    from lastbit._tuning.tune import tune as tune
 
     _DoubleDouble = DoubleDouble
 
 # Names load on first use: `lastbit run` must not import JAX before the script sets it up.
 _MODULES = {
     "DoubleDouble": "_transforms.number",
+    "Plan": "_tuning.plan",
     "Policy": "_transforms.policy",
     "Report": "_audit.report",
+    "TargetNotReachedError": "_tuning.plan",
     "UnsupportedPrimitiveError": "_interpreter.errors",
     "audit": "_audit.audit",
     "cast": "_transforms.cast",
     "doubledouble": "_transforms.doubledouble",
     "register_rule": "_transforms.user_rules",
+    "repair": "_tuning.repair",
     "sweep": "_audit.sweep",
+    "tune": "_tuning.tune",
     "upcast": "_transforms.upcast",
     "with_policy": "_transforms.policy",
 } | dict.fromkeys(

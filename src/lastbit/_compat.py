@@ -150,18 +150,20 @@ def untyped(aval: Any) -> Any:
 
 
 @contextlib.contextmanager
-def kernel_settings() -> Iterator[None]:
+def kernel_settings(x64: bool = True) -> Iterator[None]:
     """What kernels are written for. The user's own settings acted when the program was traced."""
     with (
-        jax.enable_x64(True),
+        jax.enable_x64(x64),
         jax.numpy_dtype_promotion("standard"),
         jax.numpy_rank_promotion("allow"),
     ):
         yield
 
 
-def lower_untyped(fun: Callable[..., Any], context: Any, *operands: Any) -> Sequence[Any]:
-    """Lower `fun` with x64 on, and with sharding left to the compiler.
+def lower_untyped(
+    fun: Callable[..., Any], context: Any, *operands: Any, x64: bool = True
+) -> Sequence[Any]:
+    """Lower `fun` with x64 on, as a rule, and with sharding left to the compiler.
 
     `jax.enable_x64` does not outlive tracing, so it must be entered while lowering.
     """
@@ -169,7 +171,7 @@ def lower_untyped(fun: Callable[..., Any], context: Any, *operands: Any) -> Sequ
         avals_in=[untyped(aval) for aval in context.avals_in],
         avals_out=[untyped(aval) for aval in context.avals_out],
     )
-    with kernel_settings(), untyped_sharding():
+    with kernel_settings(x64), untyped_sharding():
         results = mlir.lower_fun(fun, multiple_results=True)(bare, *operands)
     context.set_tokens_out(bare.tokens_out)
     return [
@@ -358,3 +360,16 @@ def primitive_harnesses() -> list[Any]:
         from jax._src.internal_test_util import test_harnesses
 
         return [h for h in test_harnesses.all_harnesses if h.filter(jax.default_backend())]
+
+
+def rewritten(jaxpr: Any, rewrite: Callable[[Equation], Equation]) -> Any:
+    """An open or closed jaxpr, with each of its own equations replaced."""
+    if isinstance(jaxpr, _Jaxpr):
+        return jaxpr.replace(eqns=list(map(rewrite, jaxpr.eqns)))
+    return _ClosedJaxpr(rewritten(jaxpr.jaxpr, rewrite), jaxpr.consts)
+
+
+def in_scope(equation: Equation, name: str) -> Equation:
+    """`equation` as if traced in one more `jax.named_scope`, which autodiff and vmap pass on."""
+    source = equation.source_info
+    return equation.replace(source_info=source.replace(name_stack=source.name_stack.extend(name)))

@@ -21,12 +21,12 @@ _showing = threading.Lock()  # audits may nest or run in threads, and there is o
 
 
 @contextlib.contextmanager
-def progress(name: str) -> Iterator[Step]:
+def progress(name: str, verb: str = "auditing") -> Iterator[Step]:
     """Yields `step(description, fraction)`: what starts now, and how much is done, from 0 to 1."""
     if not _on_terminal() or not _showing.acquire(blocking=False):
         yield lambda description, fraction: None
         return
-    bar = _Bar(name)
+    bar = _Bar(f"{verb} {name}")
     try:
         bar.start()
         yield bar.step
@@ -85,7 +85,7 @@ class _Bar(threading.Thread):
         return Text.assemble(
             (done * filled, "cyan"),
             (left * (_CELLS - filled), "dim"),
-            printable(f" {seconds:.0f} s  auditing {self._label}  {description}"),
+            printable(f" {seconds:.0f} s  {self._label}  {description}"),
         )
 
 

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from lastbit._formats import is_inexact
+from lastbit._formats import is_complex, is_inexact
 
 _CHOICES = sorted(
     (name for name in dir(jnp) if re.match(r"b?float\d", name)),
@@ -44,3 +44,11 @@ def at_least(dtype: np.dtype, floor: np.dtype) -> np.dtype:
         return floor if floor.itemsize > 1 else dtype
     with jax.numpy_dtype_promotion("standard"), jax.enable_x64(True):
         return np.dtype(jnp.promote_types(dtype, floor))
+
+
+def compute_dtype(value: Any, argument: str) -> np.dtype:
+    """A dtype that the factors of a product can be cast to."""
+    dtype = float_dtype(value, argument)
+    if is_complex(dtype) or jnp.finfo(dtype).bits < 8 or float(jnp.finfo(dtype).min) >= 0:
+        raise ValueError(f"{argument} must be real and signed, in 8 bits or more, not {dtype}.")
+    return dtype

@@ -61,8 +61,17 @@ class Arithmetic(abc.ABC):
         """What becomes of this arithmetic inside one that sets a floor for every float."""
         return self
 
-    def check(self, jaxpr: Any) -> None:  # noqa: B027
-        """Complain, if the user's program is not one that this arithmetic is meant for."""
+    def prepare(self, jaxpr: Any) -> Any:
+        """Check or mark the user's program, before JAX's transformations act on it."""
+        return jaxpr
+
+    def residual_format(self, dtype: np.dtype) -> Format:
+        """How a float is kept for the backward pass."""
+        return self.format(dtype)
+
+    def has_x64(self) -> bool:
+        """Whether its kernels may use 64-bit types where the user's program does not."""
+        return True
 
     def is_idle(self, jaxpr: Any) -> bool:
         """Whether `jaxpr` would run just as in plain JAX."""

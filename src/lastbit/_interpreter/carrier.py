@@ -84,7 +84,7 @@ def _interpreted(
     def extended(*arrays: Any) -> list[Any]:
         jaxpr = program()
         operands = [
-            convert(from_leaves(leaves, format), arithmetic.format(aval.dtype))
+            convert(from_leaves(leaves, format), arithmetic.residual_format(aval.dtype))
             if format
             else arithmetic.enter(leaves[0])
             for leaves, format, aval in zip(
@@ -120,7 +120,8 @@ def _lower(context: Any, *operands: Any, jaxpr: _compat.Jaxpr, **params: Any) ->
         return run(*guard(arrays, operation_count(run.trace(*arrays).jaxpr.jaxpr)))
 
     with jax.disable_jit(False):
-        return _compat.lower_untyped(guarded, context, *operands)
+        x64 = params["x64"] or params["arithmetic"].has_x64()
+        return _compat.lower_untyped(guarded, context, *operands, x64=x64)
 
 
 mlir.register_lowering(carrier_p, _lower, cacheable=False)  # a guard looks at its surroundings

@@ -100,7 +100,7 @@ def split(
     residual_layout: list[Format | None] = []
     sources: list[list[int]] = []  # for each residual, the values that it is made from
     for position, aval in enumerate(avals, first):
-        format = arithmetic.format(aval.dtype) if has_float_dtype(aval) else None
+        format = arithmetic.residual_format(aval.dtype) if has_float_dtype(aval) else None
         atom = atoms[count + position]
         atom = casts.get(id(atom), atom)
         twin = earliest.get(id(atom))

@@ -62,7 +62,7 @@ def widens(accumulator: str, dtype: np.dtype) -> str | None:
     return wide.name if wide != real_dtype(dtype) else None
 
 
-def _scaled(x: Array, dtype: np.dtype) -> tuple[Array, Array]:
+def scaled_to(x: Array, dtype: np.dtype) -> tuple[Array, Array]:
     """`x` over a power of two that brings its largest finite element to the top of `dtype`."""
     x = x.astype(at_least(x.dtype, FLOAT32))
     largest = jnp.max(jnp.where(jnp.isfinite(x), jnp.abs(x), 0), initial=0)
@@ -77,7 +77,7 @@ def narrow_product(call: Call, dtype: np.dtype, accumulator: str | None) -> Word
     heads = [x.head for x in call.operands]
     shifts: list[Array] = []
     if dtype.itemsize == 1:
-        heads, shifts = map(list, zip(*(_scaled(x, dtype) for x in heads), strict=True))  # type: ignore[assignment]
+        heads, shifts = map(list, zip(*(scaled_to(x, dtype) for x in heads), strict=True))  # type: ignore[assignment]
     factors = [convert(Words([x], 1), Format(dtype, 1)) for x in heads]
     (result,) = accumulated(accumulator or FLOAT32.name, call.under(Widened(FLOAT32), factors))
     if not shifts:
@@ -144,12 +144,13 @@ class Policed(Arithmetic):
     def is_exact(self, site: Site) -> bool:
         return self.change(site).accumulator == EXACT
 
-    def check(self, jaxpr: Any) -> None:
+    def prepare(self, jaxpr: Any) -> Any:
         scope = self.policies[0].scope
         if scope and not any(site.is_in_scope(scope) for site in sites_of(jaxpr)):
             found = sorted({name for site in sites_of(jaxpr) for name in site.scopes})
             message = f"The policy changes nothing: the function has no scope {scope!r}."
             warnings.warn(f"{message} The choices are {found}.", stacklevel=1)
+        return jaxpr
 
     def is_idle(self, jaxpr: Any) -> bool:
         sites = sites_of(jaxpr)

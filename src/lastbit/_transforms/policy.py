@@ -8,13 +8,11 @@ from typing import Any
 import jax
 
 from lastbit import _compat
-from lastbit._formats import is_complex
-from lastbit._formats.names import float_dtype
+from lastbit._formats.names import compute_dtype
 from lastbit._interpreter.arguments import ArgumentSplitter
 from lastbit._interpreter.listing import by_line
 from lastbit._interpreter.sites import Site, sites_of
 from lastbit._transforms.accumulating import EXACT, PAIRS, accumulator_name
-from lastbit._transforms.extended import can_have_tail
 from lastbit._transforms.number import keeping_tails
 from lastbit._transforms.policed import Change, Policed
 from lastbit._transforms.rules.exact_sums import EXACT_SUMS
@@ -38,12 +36,7 @@ class Policy:
 
     def __post_init__(self) -> None:
         if self.compute is not None:
-            dtype = float_dtype(self.compute, "compute")
-            if is_complex(dtype) or not can_have_tail(dtype):
-                raise ValueError(
-                    f"compute must be real and signed, in 8 bits or more, not {dtype}."
-                )
-            object.__setattr__(self, "compute", dtype.name)
+            object.__setattr__(self, "compute", compute_dtype(self.compute, "compute").name)
         if self.accumulate is not None:
             object.__setattr__(self, "accumulate", accumulator_name(self.accumulate))
         if self.scope is not None and not (isinstance(self.scope, str) and self.scope.strip("/")):
@@ -59,8 +52,7 @@ class Policy:
 
         arithmetic = Policed((self,))
         jaxpr = _compat.without_dead_code(jax.make_jaxpr(flat)(*values))
-        arithmetic.check(jaxpr)
-        sites = sites_of(jaxpr)
+        sites = sites_of(arithmetic.prepare(jaxpr))
         changes = [(site, _describe(site, c)) for site in sites if (c := arithmetic.change(site))]
         return by_line(changes) or "The policy changes nothing."
 

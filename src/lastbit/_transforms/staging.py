@@ -34,8 +34,7 @@ def _stage(
 
     functools.update_wrapper(flat_fun, fun, assigned=("__name__",), updated=())
     avals = [x._aval() if isinstance(x, Stored) else jax.typeof(x) for x in values]
-    jaxpr = _compat.without_dead_code(_compat.trace(flat_fun, avals))
-    arithmetic.check(jaxpr)
+    jaxpr = arithmetic.prepare(_compat.without_dead_code(_compat.trace(flat_fun, avals)))
     inputs = tuple(x._format if isinstance(x, Stored) else None for x in values)
     if isinstance(arithmetic, Extended):  # an argument of four words keeps them all
         words = max(arithmetic.words, *(format.count for format in inputs if format), 0)

@@ -27,12 +27,19 @@ class Dataflow:
     """Through a while loop or a branch, each result is taken to depend on everything."""
 
     def __init__(
-        self, jaxpr: Any, numbers: Mapping[Key, int], expansions: Mapping[int, Any]
+        self,
+        jaxpr: Any,
+        numbers: Mapping[Key, int],
+        expansions: Mapping[int, Any],
+        arguments: int = 0,
     ) -> None:
+        """So many last inputs as there are `arguments` count as sites, numbered after the rest."""
         self._numbers, self._expansions = numbers, expansions
         self.operands: list[list[int]] = [[] for _ in numbers]  # the sites that made each operand
-        self.outputs = self._follow(jaxpr, [0] * len(jaxpr.invars), ())
-        self._readers = [0] * len(numbers)
+        inputs = [0] * (len(jaxpr.invars) - arguments)
+        inputs += [1 << len(numbers) + i for i in range(arguments)]
+        self.outputs = self._follow(jaxpr, inputs, ())
+        self._readers = [0] * (len(numbers) + arguments)
         for site, sources in enumerate(self.operands):
             for source in members(union(sources)):
                 self._readers[source] |= 1 << site

@@ -1,6 +1,5 @@
 """From a result that lost digits to its findings."""
 
-import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -19,35 +18,15 @@ from lastbit._audit.blame.search import Culprit, Group, Search
 from lastbit._audit.blame.shadow import Shadow
 from lastbit._audit.blame.suspects import ADDITIONS, PRODUCTS, Suspect
 from lastbit._audit.blame.switches import Switched
-from lastbit._audit.blame.target import Target
+from lastbit._audit.blame.target import Target, distance
 from lastbit._audit.experiment import Subject, compiled, wide_context
 from lastbit._audit.findings import Finding, Location, Loop, Tensor
 from lastbit._audit.locations import library_frames, locate
 from lastbit._audit.shards import to_host
 from lastbit._formats import FLOAT64
 from lastbit._interpreter.arithmetic import has_float_dtype
-from lastbit._words import Words
 
 _MOST_FEEDERS = 4
-
-
-def _distance(results: Sequence[Any], references: Any, units: Any) -> jax.Array:
-    remaining, worst = iter(results), jnp.zeros(())
-    for exact, tolerance in zip(references, units, strict=True):
-        values = [next(remaining) for _ in exact]
-        if tolerance is None:
-            continue
-        unit, ceiling = tolerance
-        if isinstance(exact[0], Words):
-            a, b = (functools.reduce(lambda x, y: x + y, words) for words in (values, exact))
-            same = (a.head == b.head) | (jnp.isnan(a.head) & jnp.isnan(b.head))
-            gap = jnp.abs((a - b).head)
-            gap = jnp.where(gap == 0, 0, gap / unit)
-            errors = jnp.where(gap < ceiling, gap, jnp.where(same, 0, ceiling))
-        else:
-            errors = (values[0] != exact[0]) * ceiling
-        worst = jnp.maximum(worst, jnp.max(errors, initial=0))
-    return worst
 
 
 def _digits(error: float, unit: float) -> float:
@@ -69,7 +48,7 @@ class Inquiry:
         def experiment(modes: Any, references: Any, units: Any, *arrays: Any) -> jax.Array:
             switched = Switched(words, modes, ledger.numbers, self._products)
             results = subject.interpret(switched, [switched.enter(x) for x in arrays])
-            return _distance(results, references, units)
+            return distance(results, references, units)
 
         with wide_context():
             jax.eval_shape(lambda *arrays: observe(*arrays), *arrays)

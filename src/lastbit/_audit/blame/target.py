@@ -1,15 +1,20 @@
 """What the search for findings must explain, and by which reference it judges."""
 
+import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from lastbit._audit.leaves import Leaf, reference_terms
 from lastbit._audit.measure import digits_of, scale_of
 from lastbit._audit.referee import Truth
 from lastbit._audit.report import Output
+from lastbit._words import Words
 
 _WRONG_INTEGER = 1e6  # as an error in unit roundoffs
 
@@ -24,6 +29,26 @@ class Target:
     units: list[tuple[Any, Any] | None]
     observed: float  # the compiled function's own error
     has_wrong_nan: bool
+
+
+def distance(results: Sequence[Any], references: Any, units: Any) -> jax.Array:
+    """The largest error of any result, in the `units` of a `Target`. It runs on the device."""
+    remaining, worst = iter(results), jnp.zeros(())
+    for exact, tolerance in zip(references, units, strict=True):
+        values = [next(remaining) for _ in exact]
+        if tolerance is None:
+            continue
+        unit, ceiling = tolerance
+        if isinstance(exact[0], Words):
+            a, b = (functools.reduce(lambda x, y: x + y, words) for words in (values, exact))
+            same = (a.head == b.head) | (jnp.isnan(a.head) & jnp.isnan(b.head))
+            gap = jnp.abs((a - b).head)
+            gap = jnp.where(gap == 0, 0, gap / unit)
+            errors = jnp.where(gap < ceiling, gap, jnp.where(same, 0, ceiling))
+        else:
+            errors = (values[0] != exact[0]) * ceiling
+        worst = jnp.maximum(worst, jnp.max(errors, initial=0))
+    return worst
 
 
 def narrowest_that_shows(

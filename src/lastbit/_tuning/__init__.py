@@ -1,0 +1,1 @@
+"""Searching for the sites to widen or to narrow, and the plans that record them."""

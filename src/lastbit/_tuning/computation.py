@@ -1,0 +1,158 @@
+"""What a function computes, recorded without its lines or shapes, and how two such differ."""
+
+import difflib
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import jax
+from jax.extend.core import Literal
+
+from lastbit import _compat
+from lastbit._audit.blame.dataflow import Dataflow, members
+from lastbit._audit.locations import locate
+from lastbit._interpreter.arithmetic import has_float_dtype
+from lastbit._interpreter.sites import Site
+from lastbit._text import printable
+from lastbit._tuning.units import is_unit, outline, parts
+
+_SAME_AT_ANY_SIZE = ("axes", "axis", "dimension", "dimension_numbers", "reverse", "y")
+_POSITIONS = ("start_indices", "limit_indices", "strides", "permutation", "dimensions", "length")
+
+
+@dataclass(frozen=True)
+class Step:
+    """One unit, and what the plan does to it."""
+
+    operation: str  # with its dtypes
+    constants: tuple[float, ...]
+    reads: str  # a digest of the units and the arguments that make each operand
+    file: str
+    line: int
+    source: str
+    way: str = ""
+    has_literal: bool = False  # that its dtype cannot hold
+
+    def __str__(self) -> str:
+        return f"`{self.operation}` at {Path(self.file).name}:{self.line} ({self.source})"
+
+
+@dataclass(frozen=True)
+class Computation:
+    steps: tuple[Step, ...]
+    # What data moves depend on the shapes, and on JAX's release.
+    setting: str
+    moves: tuple[str, ...]
+    elements: int
+
+    def with_ways(self, ways: Sequence[str]) -> "Computation":
+        steps = (replace(step, way=way) for step, way in zip(self.steps, ways, strict=True))
+        return replace(self, steps=tuple(steps))
+
+
+def _listed(site: Site, names: Sequence[str]) -> str:
+    def plain(value: Any) -> Any:
+        is_sequence = isinstance(value, tuple | list)
+        return [plain(v) for v in value] if is_sequence else value if value is None else int(value)
+
+    shown = [f"{name}={plain(site.params[name])}" for name in names if name in site.params]
+    return f"[{', '.join(shown)}]" if shown else ""
+
+
+def _step(site: Site, sources: Sequence[int]) -> Step:
+    literals = [
+        a for a in site.equation.invars if isinstance(a, Literal) and has_float_dtype(a.aval)
+    ]
+    held = [complex(a.aval.dtype.type(a.val)) for a in literals]
+    written = [_compat.as_written(a.val) or value for a, value in zip(literals, held, strict=True)]
+    dtypes = ", ".join(str(aval.dtype) for aval in site.in_avals if has_float_dtype(aval))
+    results = ", ".join(str(aval.dtype) for aval in site.out_avals if has_float_dtype(aval))
+    # A call of JAX's shows its static arguments only in what it does.
+    summing = (p for p in parts(site) if p is site or p.name.startswith(("reduce_", "cum", "dot_")))
+    options = "".join(
+        dict.fromkeys(
+            _listed(p, _SAME_AT_ANY_SIZE)
+            for p in summing
+            if _compat.is_built_in(p.equation.primitive)
+        )
+    )
+    name = site.params["name"] if site.name == "jit" else site.label
+    where = locate(site)
+    return Step(
+        f"{str(name).strip('_')}{options}({dtypes}) -> {results or 'no float'}",
+        tuple(
+            float(part)
+            for value in written
+            for part in (value.real, value.imag)[: 1 + bool(value.imag)]
+        ),
+        f"{zlib.crc32(repr([list(members(s)) for s in sources]).encode()):08x}",
+        where.file,
+        where.line,
+        where.source,
+        has_literal=any(w != h and w == w for w, h in zip(written, held, strict=True)),
+    )
+
+
+def computation_of(jaxpr: Any, arguments: int) -> Computation:
+    """The last of the inputs of `jaxpr` are its `arguments`, and any others are constants."""
+    sites = list(outline(jaxpr))
+    units = list(filter(is_unit, sites))
+    numbers = {site.key: number for number, site in enumerate(units)}
+    flow = Dataflow(jaxpr.jaxpr, numbers, {}, arguments)
+    avals = jaxpr.in_avals[len(jaxpr.in_avals) - arguments :]
+    return Computation(
+        tuple(map(_step, units, flow.operands)),
+        " ".join([jax.__version__, *(_compat.untyped(aval).str_short() for aval in avals)]),
+        tuple(
+            site.name + listed
+            for site in sites
+            if site.key not in numbers and (listed := _listed(site, _POSITIONS))
+        ),
+        max([1, *(getattr(a, "size", 1) for s in sites for a in s.in_avals)]),
+    )
+
+
+def _is_count(value: float, most: int) -> bool:
+    """Whether a constant may be a size, or one over a size."""
+    size = max(abs(value), 1 / abs(value)) if value else 0
+    return size <= most and abs(size - round(size)) <= 1e-9 * size
+
+
+def difference(old: Computation, new: Computation) -> str:
+    """The first way in which the `new` computation is not the `old`; empty if there is none."""
+    names = ([step.operation for step in side.steps] for side in (old, new))
+    for kind, i, j, k, m in difflib.SequenceMatcher(None, *names).get_opcodes():
+        if kind != "equal":
+            was, now = (
+                " and ".join(map(str, steps[:2])) for steps in (old.steps[i:j], new.steps[k:m])
+            )
+            return printable(
+                f"{now} is in place of {was}"
+                if was and now
+                else f"{now} is new"
+                if now
+                else f"{was} is gone"
+            )
+    is_resized = old.setting != new.setting
+    for was_step, step in zip(old.steps, new.steps, strict=True):
+        same = len(was_step.constants) == len(step.constants) and all(
+            a == b
+            or a != a
+            and b != b
+            or is_resized
+            and _is_count(a, old.elements)
+            and _is_count(b, new.elements)
+            for a, b in zip(was_step.constants, step.constants, strict=True)
+        )
+        if not same:
+            return printable(
+                f"{step} has the constants {list(step.constants)}, not {list(was_step.constants)}"
+            )
+        if was_step.reads != step.reads:
+            return printable(f"{step} reads other operands")
+    if not is_resized and old.moves != new.moves:
+        changed = (line for line in difflib.ndiff(old.moves, new.moves) if line[0] in "+-")
+        return printable(f"it moves its data otherwise ({', '.join(list(changed)[:2])})")
+    return ""

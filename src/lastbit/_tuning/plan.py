@@ -1,0 +1,192 @@
+"""`Plan`: what `repair` or `tune` changes in a function."""
+
+import functools
+import json
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from lastbit import _compat
+from lastbit._audit import records
+from lastbit._formats.names import float_dtype
+from lastbit._text import printable
+from lastbit._transforms.accumulating import EXACT, PAIRS
+from lastbit._transforms.staging import extend
+from lastbit._tuning.computation import Computation, Step, computation_of, difference
+from lastbit._tuning.planned import ACCUMULATORS, ADD_IN, NARROW_TO, UNFUSED, WIDE, Planned
+from lastbit._tuning.units import marked, units_of
+
+VERSION = 1
+_FORMAT = "lastbit.plan"
+_PHRASES = {
+    UNFUSED: "kept from contraction",
+    ADD_IN + EXACT: "summed exactly",
+    ADD_IN + PAIRS: "summed in pairs",
+}
+
+
+@dataclass(frozen=True)
+class Change:
+    """What changes on one source line, as it stood when the plan was made."""
+
+    file: str
+    line: int
+    source: str
+    description: str
+
+
+def _phrase(step: Step) -> str:
+    way = _PHRASES.get(step.way) or step.way.replace(ADD_IN, "summed in ").replace(NARROW_TO, "in ")
+    if step.way in WIDE:
+        return f"in {way}" + ", with its literal as written" * step.has_literal
+    return way
+
+
+def _description(steps: Iterable[Step]) -> str:
+    by_phrase: dict[str, Counter[str]] = {}
+    for step in steps:
+        name = step.operation.partition("(")[0].partition("[")[0]
+        by_phrase.setdefault(_phrase(step), Counter())[name] += 1
+    return "; ".join(
+        ", ".join(name + f" ({n})" * (n > 1) for name, n in names.items()) + f" {phrase}"
+        for phrase, names in by_phrase.items()
+    )
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The changes that give a function its digits, or keep them in narrower dtypes.
+
+    Attributes:
+        digits: the fewest correct digits of any float result on any sample, measured on the
+            compiled function. It holds for those samples, and is no proof.
+    """
+
+    digits: float
+    _digits_before: float = field(repr=False)
+    _seconds_before: float = field(repr=False)
+    _seconds_after: float = field(repr=False)
+    _name: str
+    _samples: int = field(repr=False)
+    _allow_float64: bool = field(repr=False)
+    _computation: Computation = field(repr=False)
+    _notes: tuple[str, ...] = field(repr=False, default=())
+
+    @property
+    def changes(self) -> list[Change]:
+        """One for each source line that changes."""
+        lines: dict[tuple[str, int, str], list[Step]] = {}
+        for step in self._computation.steps:
+            if step.way:
+                lines.setdefault((step.file, step.line, step.source), []).append(step)
+        return [Change(*where, _description(lines[where])) for where in sorted(lines)]
+
+    @functools.cached_property
+    def _arithmetic(self) -> Planned:
+        return arithmetic_of(self._computation, self._allow_float64)
+
+    def apply(
+        self,
+        fun: Callable[..., Any],
+        *,
+        static_argnums: int | Iterable[int] | None = None,
+        static_argnames: str | Iterable[str] | None = None,
+    ) -> Callable[..., Any]:
+        """`fun` with these changes. It composes with `jit`, `vmap` and `grad`.
+
+        Shapes may differ from the samples', and lines may have moved. If the computation has
+        changed, a call raises a ValueError that names the difference.
+        """
+        return applied(self._arithmetic, fun, static_argnums, static_argnames)
+
+    def __str__(self) -> str:
+        samples = f"{self._samples} sample{'s' * (self._samples > 1)}"
+        digits = f"{self._digits_before:.1f} -> {self.digits:.1f} correct digits"
+        lines = [f"{self._name}: {digits}, on {samples}"]
+        for change in self.changes:
+            lines += [
+                f"  {Path(change.file).name}:{change.line}  {change.source}",
+                f"      {change.description}",
+            ]
+        if not self.changes:
+            lines.append("  Nothing changes.")
+        before, after = 1e3 * self._seconds_before, 1e3 * self._seconds_after
+        lines += [f"time: {before:.3g} ms before, {after:.3g} ms after", *self._notes]
+        return "\n".join(map(printable, lines))
+
+    def to_json(self) -> str:
+        """The whole plan, as strict JSON."""
+        stored = {"format": _FORMAT, "version": VERSION, **records.encode(self, Plan)}
+        return json.dumps(stored, allow_nan=False, indent=1)
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> "Plan":
+        """The plan that `to_json` wrote, in this release or an earlier one.
+
+        Raises:
+            ValueError: the text is not such a plan, or comes from a later format.
+        """
+        try:
+            data = json.loads(text.encode() if isinstance(text, str) else text)  # skips a BOM
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"This is not a lastbit plan, as it is not JSON: {error}.") from error
+        if not isinstance(data, dict) or data.get("format") != _FORMAT:
+            raise ValueError(f'This is not a lastbit plan: it lacks "format": "{_FORMAT}".')
+        try:
+            version = records.member(data, "version", int, "plan")
+            if not 1 <= version <= VERSION:
+                raise ValueError(
+                    f"This plan has format version {version}, and this lastbit reads up to "
+                    f"{VERSION}. Upgrade lastbit."
+                )
+            plan: Plan = records.decode(data, cls, "plan")
+        except records.Malformed as error:
+            raise ValueError(f"This lastbit plan is damaged: {error}.") from error
+        for way in {step.way for step in plan._computation.steps}:
+            if way.startswith(NARROW_TO):
+                float_dtype(way.removeprefix(NARROW_TO), "A plan's dtype")
+            elif way not in ("", UNFUSED, *WIDE, *(ADD_IN + name for name in ACCUMULATORS)):
+                raise ValueError(f"This lastbit plan is damaged: there is no way {way!r}.")
+        return plan
+
+
+def arithmetic_of(computation: Computation, allow_float64: bool) -> Planned:
+    def mark(jaxpr: Any) -> Any:
+        jaxpr = _compat.without_refs(jaxpr, jax.enable_x64.value)
+        if fault := difference(computation, computation_of(jaxpr, len(jaxpr.in_avals))):
+            raise ValueError(
+                f"This plan was made for another computation: {fault}.\n"
+                "Make a new plan, with lastbit.repair or lastbit.tune."
+            )
+        pairs = zip(units_of(jaxpr), computation.steps, strict=True)
+        return marked(jaxpr, {site.key: step.way for site, step in pairs if step.way})
+
+    return Planned(
+        frozenset(step.way for step in computation.steps if step.way), allow_float64, mark
+    )
+
+
+def applied(arithmetic: Planned, fun: Callable[..., Any], *statics: Any) -> Callable[..., Any]:
+    staged = extend(fun, arithmetic, None, *statics)
+
+    @functools.wraps(fun, updated=())
+    def planned(*args: Any, **kwargs: Any) -> Any:
+        with _compat.tracing_literals():
+            return staged(*args, **kwargs)
+
+    return planned
+
+
+class TargetNotReachedError(ValueError):
+    """No plan has the digits that were asked for. `plan` is the best that was reached."""
+
+    def __init__(self, message: str, plan: Plan) -> None:
+        super().__init__(message, plan)
+        self.plan = plan
+
+    def __str__(self) -> str:
+        return str(self.args[0])

@@ -1,0 +1,190 @@
+"""`lastbit.repair`: the fewest units to widen, and the cheapest way for each."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from lastbit._audit.referee import WIDTH_NAMES
+from lastbit._formats import precision
+from lastbit._interpreter.arithmetic import has_float_dtype
+from lastbit._interpreter.errors import UnsupportedPrimitiveError
+from lastbit._interpreter.sites import Site
+from lastbit._transforms.accumulating import EXACT, PAIRS
+from lastbit._tuning import switchboard as modes_of
+from lastbit._tuning.plan import Plan
+from lastbit._tuning.planned import ADD_IN, UNFUSED, adds
+from lastbit._tuning.search import Search, searching
+from lastbit._tuning.switchboard import Switchboard, Widening
+from lastbit._tuning.units import parts
+
+Ways = dict[int, str]
+
+_MARGIN = 0.5  # of the allowed error: the compiler rounds otherwise, and so do other inputs
+_RANGE = (
+    "Pairs of float32 have float32's range, and this computation leaves it. "
+    "Rescale it, or pass allow_float64=True."
+)
+
+
+def _bits(site: Site, widest: bool = True) -> int:
+    avals = filter(has_float_dtype, site.in_avals + site.out_avals)
+    return (max if widest else min)((precision(aval.dtype) for aval in avals), default=53)
+
+
+def _products_of_sums(units: list[Site]) -> list[dict[int, int]]:
+    """For each operand of a sum, the products there that a compiler may fuse, and their sums."""
+    numbers = {
+        (site.key[:-1], id(site.equation.outvars[0])): number
+        for number, site in enumerate(units)
+        if site.name in ("mul", "square", "integer_pow")
+    }
+    sums = [(n, site) for n, site in enumerate(units) if site.name in ("add", "add_any", "sub")]
+    keys = [[(site.key[:-1], id(site.equation.invars[i])) for _, site in sums] for i in (0, 1)]
+    return [
+        {numbers[k]: n for k, (n, _) in zip(side, sums, strict=True) if k in numbers}
+        for side in keys
+    ]
+
+
+class _Repair:
+    def __init__(self, search: Search) -> None:
+        self.search, self.units = search, search.units
+        self.top = WIDTH_NAMES[search.goal.words] if search.allow_float64 else "float32 pairs"
+        self.fusable = _products_of_sums(self.units)
+        self.leaves_the_range = False
+
+    def _widest(self, unit: int) -> str:
+        """Without float64, what is in float64 already stays as it is."""
+        return self.top if self.search.allow_float64 or _bits(self.units[unit]) <= 24 else ""
+
+    def _accumulator(self, unit: int) -> str:
+        bits = max(_bits(site) for site in parts(self.units[unit]) if adds(site))
+        if bits < 24 or not self.search.allow_float64:
+            return ADD_IN + "float32" if bits < 24 else self._widest(unit)
+        return ADD_IN + ("float64" if bits == 24 else PAIRS)
+
+    def candidates(self) -> Iterator[Ways]:
+        """Plans from the cheapest up; each is dearer, and leaves less to the estimates."""
+        everything = {unit: self._widest(unit) for unit in range(len(self.units))}
+        if not self.search.is_late:
+            yield from self._from_experiments()
+        yield everything
+
+    def _from_experiments(self) -> Iterator[Ways]:
+        search, every = self.search, range(len(self.units))
+        search.step("compiling the experiments", 0.25)
+        ranged = functools.partial(_widening, in_float32_range=not search.allow_float64)
+        board, modes = (
+            Switchboard(search.goal, ranged),
+            np.full(len(every), modes_of.WIDEST, np.int8),
+        )
+        if board.error(modes) > 1:
+            self.leaves_the_range = not search.allow_float64
+            return
+        board.add_neighbours(modes)
+        limit = max(_MARGIN, board.error(modes))
+        search.start_experiments()
+
+        def lower(mode: int, allowed: Callable[[Site], bool]) -> None:
+            wide = [u for u in every if modes[u] == modes_of.WIDEST and allowed(self.units[u])]
+            search.choose(board, modes, wide, lambda unit: {unit: mode}, limit)
+
+        lower(modes_of.TRACED, lambda site: True)
+        lower(modes_of.SUMS_ONLY, lambda site: any(map(adds, parts(site))))
+        lower(modes_of.SINGLE, lambda site: _bits(site, widest=False) < 24 and _bits(site) <= 24)
+        if search.goal.words > 1 and search.allow_float64:
+            lower(modes_of.DOUBLE, lambda site: _bits(site, widest=False) <= 24)
+        names = {modes_of.SINGLE: "float32", modes_of.DOUBLE: "float64"}
+        changed = [unit for unit in every if modes[unit] != modes_of.TRACED]
+        sums = [unit for unit in changed if modes[unit] == modes_of.SUMS_ONLY]
+        ways = {unit: names.get(int(modes[unit]), self._widest(unit)) for unit in changed}
+        yield (cheapest := ways | {unit: self._accumulator(unit) for unit in sums})
+        unfused = self._unfused(board, modes, limit)
+        yield unfused | cheapest
+        widest = {unit: self._widest(unit) for unit in changed}
+        yield (
+            unfused | widest | (dict.fromkeys(sums, ADD_IN + EXACT) if search.allow_float64 else {})
+        )
+        yield dict.fromkeys([*self.fusable[0], *self.fusable[1]], UNFUSED) | widest
+
+    def _unfused(self, board: Switchboard, modes: np.ndarray, limit: float) -> Ways:
+        """The products whose contraction costs digits. A sum takes one of its two unrounded."""
+        harmful: set[int] = set()
+        for sums in self.fusable:
+            both = [p for p, s in sums.items() if modes[p] == modes[s] == modes_of.TRACED]
+
+            def fuse(product: int, sums: dict[int, int] = sums) -> dict[int, int]:
+                return {product: modes_of.FUSED_PRODUCT, sums[product]: modes_of.FUSED_SUM}
+
+            harmful |= set(both) - set(self.search.choose(board, modes.copy(), both, fuse, limit))
+        return dict.fromkeys(harmful, UNFUSED)
+
+    def why_not(self, refusal: str) -> str:
+        goal = self.search.goal
+        if goal.asks_too_much():
+            return (
+                f"Its narrowest result holds only {goal.full_digits():.2f}: return a wider dtype."
+            )
+        if refusal or self.leaves_the_range:
+            return refusal or _RANGE
+        if self.search.allow_float64:
+            return (
+                "What is left is the rounding of the result, or of what the reference cannot widen."
+            )
+        return "Pairs of float32 have too few digits or too little range: pass allow_float64=True."
+
+
+def _widening(modes: Any, numbers: Any, words: int, *, in_float32_range: bool) -> Widening:
+    return Widening(words, modes, numbers, in_float32_range)
+
+
+def _find(search: Search) -> Plan:
+    if search.before.spare >= 0:
+        return search.plan({})
+    repair, refusal = _Repair(search), ""
+    best: Ways = {}
+    for ways in repair.candidates():
+        try:
+            score = search.check(ways)
+        except UnsupportedPrimitiveError as error:
+            refusal = str(error).replace("\n", " ")
+            continue
+        if score.spare >= 0:
+            return search.plan(ways)
+        old = search.check(best)
+        best = ways if (score.spare, score.digits) > (old.spare + 0.01, old.digits) else best
+        if score.digits >= search.goal.full_digits() - 0.01 and search.goal.asks_too_much():
+            break
+    raise search.failure(best, repair.why_not(refusal))
+
+
+def repair(
+    fun: Callable[..., Any],
+    *,
+    digits: float | None = None,
+    allow_float64: bool = True,
+    samples: Iterable[Any] = (),
+    seconds: float | None = None,
+    static_argnums: int | Iterable[int] | None = None,
+    static_argnames: str | Iterable[str] | None = None,
+) -> Callable[..., Plan]:
+    """Make `fun` return a `Plan` that gives it `digits` correct digits, by widening the least.
+
+    The plan is checked on the compiled function. It holds for the samples, and is no proof.
+
+    Args:
+        digits: that every float result must have. By default, all but one of its dtype's.
+        allow_float64: if False, the repaired function uses pairs of float32 instead.
+        samples: further tuples of arguments.
+        seconds: after which the search stops, and checks the best plan so far.
+        static_argnums, static_argnames: as in `jax.jit`. Give them to `plan.apply` too.
+
+    Raises:
+        TargetNotReachedError: it says why, and carries the best plan.
+    """
+    statics = (static_argnums, static_argnames)
+    return searching(
+        fun, _find, "repairing", digits, samples, seconds, bool(allow_float64), statics
+    )

@@ -1,0 +1,159 @@
+"""What `repair` and `tune` share: choosing units within an error, and trying a plan for real."""
+
+import functools
+import math
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from lastbit._audit.calls import name_of
+from lastbit._audit.progress import Step, progress
+from lastbit._interpreter.arguments import ArgumentSplitter
+from lastbit._tuning.computation import computation_of, difference
+from lastbit._tuning.goal import Goal, Sample, Score, require_number
+from lastbit._tuning.plan import Plan, TargetNotReachedError, applied, arithmetic_of
+from lastbit._tuning.switchboard import Switchboard
+from lastbit._tuning.units import parts, units_of, work
+
+_EXPERIMENT_SECONDS = 60  # without a budget
+_OUT_OF_TIME = "The time ran out, so this is the best plan that was found by then."
+
+
+class Search:
+    def __init__(
+        self, goal: Goal, started: float, seconds: float | None, allow_float64: bool, step: Step
+    ) -> None:
+        self.goal, self.allow_float64, self.step = goal, allow_float64, step
+        self._deadline = math.inf if seconds is None else started + seconds
+        self._was_cut = False
+        self.units = units_of(goal.subjects[0].jaxpr)
+        self.weights = [sum(map(work, parts(site))) for site in self.units]
+        self._computation, *others = (
+            computation_of(s.jaxpr, goal.arguments) for s in dict.fromkeys(goal.subjects)
+        )
+        for other in others:
+            if fault := difference(self._computation, other):
+                raise ValueError(f"The samples do not all run the same computation: {fault}.")
+        step("measuring the function as it is", 0.15)
+        self.before = goal.score(goal.fun)
+        self._scores: dict[tuple[str, ...], Score] = {("",) * len(self.units): self.before}
+
+    @property
+    def is_late(self) -> bool:
+        self._was_cut = self._was_cut or time.monotonic() > self._deadline
+        return self._was_cut
+
+    def start_experiments(self) -> None:
+        """The program for them is compiled, so what remains can be bounded."""
+        if math.isinf(self._deadline):
+            self._deadline = time.monotonic() + _EXPERIMENT_SECONDS
+
+    def choose(
+        self,
+        board: Switchboard,
+        modes: np.ndarray,
+        candidates: Sequence[int],
+        change: Callable[[int], Mapping[int, int]],
+        limit: float,
+    ) -> list[int]:
+        """Make `change(unit)` in `modes` for as much of the work as keeps the error within `limit`.
+
+        Bisection first sets the harmful units apart, each group tried alone. The groups then
+        join, those first that add the least error for their work, and split where they must.
+        """
+
+        def changed(base: np.ndarray, group: Iterable[int]) -> np.ndarray:
+            result = base.copy()
+            for unit in group:
+                result[list(change(unit))] = list(change(unit).values())
+            return result
+
+        def halves(group: Sequence[int]) -> list[Sequence[int]]:
+            return [group[len(group) // 2 :], group[: len(group) // 2]] if len(group) > 1 else []
+
+        start, harmless, chosen = modes.copy(), [], []
+        floor = board.error(start) if candidates else 0.0
+        pending: list[Sequence[int]] = [sorted(candidates, key=lambda unit: -self.weights[unit])]
+        while pending and candidates and not self.is_late:
+            group = pending.pop()
+            error = board.error(changed(start, group), limit)
+            if error <= limit:
+                harmless.append(
+                    (max(error**2 - floor**2, 0) / (1 + sum(self.weights[u] for u in group)), group)
+                )
+            else:
+                pending += halves(group)
+        pending = [group for _, group in sorted(harmless, key=lambda item: -item[0])]
+        while pending and not (self.is_late and chosen):
+            group = pending.pop()
+            self.step("choosing the sites", 0.45 + 0.35 * len(chosen) / len(candidates))
+            if board.error(changed(modes, group), limit) <= limit:
+                modes[:] = changed(modes, group)
+                chosen += group
+            elif not self.is_late:
+                pending += halves(group)
+        return chosen
+
+    def check(self, ways: Mapping[int, str]) -> Score:
+        """Compile the function with these ways, and measure it."""
+        key = tuple(ways.get(unit, "") for unit in range(len(self.units)))
+        if key not in self._scores:
+            self.step("checking the plan", 0.85)
+            arithmetic = arithmetic_of(self._computation.with_ways(key), self.allow_float64)
+            self._scores[key] = self.goal.score(
+                applied(arithmetic, self.goal.fun, *self.goal.statics)
+            )
+        return self._scores[key]
+
+    def plan(self, ways: Mapping[int, str], *notes: str) -> Plan:
+        after = self.check(ways)
+        return Plan(
+            after.digits,
+            self.before.digits,
+            self.before.seconds,
+            after.seconds,
+            name_of(self.goal.fun),
+            len(self.goal.samples),
+            self.allow_float64,
+            self._computation.with_ways([ways.get(unit, "") for unit in range(len(self.units))]),
+            (*notes, *[_OUT_OF_TIME] * self._was_cut),
+        )
+
+    def failure(self, ways: Mapping[int, str], why: str) -> TargetNotReachedError:
+        plan = self.plan(ways)
+        shown = math.floor(100 * min(plan.digits, 99)) / 100  # rounding up could reach the target
+        message = f"The best plan for {plan._name} has {shown:.2f} correct digits. {why}"
+        return TargetNotReachedError(message, replace(plan, _notes=(*plan._notes, why)))
+
+
+def searching(
+    fun: Callable[..., Any],
+    find: Callable[[Search], Plan],
+    verb: str,
+    digits: float | None,
+    samples: Iterable[Any],
+    seconds: float | None,
+    allow_float64: bool,
+    statics: tuple[Any, Any],
+) -> Callable[..., Plan]:
+    """A function that takes the first sample, and gives the plan that `find` finds."""
+    require_number(digits, "digits")
+    require_number(seconds, "seconds")
+    ArgumentSplitter(fun, *statics)  # checks them
+    others = list(samples)
+
+    @functools.wraps(fun, updated=())
+    def search(*args: Any, **kwargs: Any) -> Plan:
+        started = time.monotonic()
+        with progress(name_of(fun), verb) as step:
+            step("computing the reference", 0.05)
+            goal = Goal(fun, Sample(args, kwargs), others, digits, statics)
+            state = Search(goal, started, seconds, allow_float64, step)
+            if goal.doubt:
+                raise state.failure({}, f"Even that is not certain. {goal.doubt}")
+            return find(state)
+
+    return search

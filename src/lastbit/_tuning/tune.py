@@ -1,0 +1,87 @@
+"""`lastbit.tune`: the most work that can run narrow."""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from lastbit._formats.names import compute_dtype
+from lastbit._transforms.accumulating import PRODUCTS
+from lastbit._tuning.plan import Plan
+from lastbit._tuning.planned import NARROW_TO, can_run_narrow
+from lastbit._tuning.search import Search, searching
+from lastbit._tuning.switchboard import NARROW, TRACED, Narrowing, Switchboard
+from lastbit._tuning.units import parts, work
+
+# The share of the allowed error that products, and then all else, may use: other inputs need
+# the rest. Each later pair is for when the compiled function misses the estimate.
+_MARGINS = ((0.75, 0.45), (0.5, 0.25), (0.2, 0.1))
+
+
+def _share(search: Search, chosen: Iterable[int], dtype: np.dtype) -> str:
+    every = [site for unit in search.units for site in parts(unit)]
+    narrow = [s for unit in chosen for s in parts(search.units[unit]) if can_run_narrow(s, dtype)]
+    products = [sum(work(s) for s in sites if s.name in PRODUCTS) for sites in (narrow, every)]
+    whole = sum(map(work, narrow)) / max(sum(map(work, every)), 1)
+    of_products = (
+        f", and {products[0] / products[1]:.0%} of that in matrix products" if products[1] else ""
+    )
+    return f"narrow: {whole:.0%} of the work{of_products}"
+
+
+def _find(dtype: np.dtype, search: Search) -> Plan:
+    if search.before.spare < 0:
+        why = "It has too few already, and tuning only narrows. Ask for fewer, or repair it."
+        raise search.failure({}, why)
+    narrowable = [
+        [s.name for s in parts(unit) if can_run_narrow(s, dtype)] for unit in search.units
+    ]
+    products = [unit for unit, names in enumerate(narrowable) if PRODUCTS.intersection(names)]
+    others = [unit for unit, names in enumerate(narrowable) if names and unit not in products]
+    if (products or others) and not search.is_late:
+        search.step("compiling the experiments", 0.25)
+        board = Switchboard(search.goal, lambda modes, numbers, _: Narrowing(modes, numbers, dtype))
+        plain = np.full(len(search.units), TRACED, np.int8)
+        board.add_neighbours(plain)
+        search.start_experiments()
+        for limits in _MARGINS:
+            modes, chosen = plain.copy(), []
+            for group, limit in zip((products, others), limits, strict=True):
+                # What adds next to nothing to the products' error can still join them.
+                limit = max(limit, min(1.05 * board.error(modes), 1.05 * limits[0]))
+                chosen += search.choose(board, modes, group, lambda unit: {unit: NARROW}, limit)
+            ways = dict.fromkeys(chosen, NARROW_TO + dtype.name)
+            if search.check(ways).spare >= 0:
+                return search.plan(ways, _share(search, chosen, dtype))
+    return search.plan({})
+
+
+def tune(
+    fun: Callable[..., Any],
+    *,
+    to: Any = "bfloat16",
+    digits: float,
+    samples: Iterable[Any] = (),
+    seconds: float | None = None,
+    static_argnums: int | Iterable[int] | None = None,
+    static_argnames: str | Iterable[str] | None = None,
+) -> Callable[..., Plan]:
+    """Make `fun` return a `Plan` that runs the most work in `to`, and keeps `digits` digits.
+
+    The plan is checked on the compiled function. It holds for the samples, and is no proof.
+
+    Args:
+        to: "bfloat16", "float16" or a float8, which serves matrix products alone.
+        digits: that every float result must keep.
+        samples, seconds, static_argnums, static_argnames: as in `lastbit.repair`.
+
+    Raises:
+        TargetNotReachedError: the function has too few digits as it is.
+    """
+    if digits is None:
+        raise ValueError("digits must be a finite number, 0 or more, not None.")
+    find = functools.partial(_find, compute_dtype(to, "to"))
+    return searching(
+        fun, find, "tuning", digits, samples, seconds, True, (static_argnums, static_argnames)
+    )

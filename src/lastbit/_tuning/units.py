@@ -1,0 +1,108 @@
+"""The sites that a plan can change.
+
+A call of one of JAX's own functions is one unit, as its inside varies with the shapes. So is a
+function with a custom derivative, which autodiff traces anew.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from jax.extend.core import jaxprs_in_params
+
+from lastbit import _compat
+from lastbit._interpreter.arithmetic import has_float_dtype
+from lastbit._interpreter.movement import IDENTITIES, MOVES
+from lastbit._interpreter.sites import Site, sites_of
+from lastbit._interpreter.walk import CALLBACKS, is_sampler
+from lastbit._tuning.planned import MARK
+
+Key = tuple[int, ...]
+
+_OPENED = frozenset({"jit", "closed_call", "remat2", "scan", "while", "cond", "shard_map"})
+_MOVES = MOVES | IDENTITIES | CALLBACKS | {"gather", "select_n", "optimization_barrier"}
+_LIBRARY = ("lax/", "nn/", "numpy/", "ops/", "random/", "scipy/")
+
+
+def _is_opened(site: Site) -> bool:
+    is_jax = site.name == "jit" and _compat.jax_source_file(site.equation).startswith(_LIBRARY)
+    return site.name in _OPENED and not is_jax
+
+
+def outline(jaxpr: Any, caller: Site | None = None) -> Iterator[Site]:
+    """The sites outside any unit, and the units."""
+    for equation in jaxpr.eqns:
+        yield (site := Site(equation, caller))
+        for inner in jaxprs_in_params(equation.params) if _is_opened(site) else ():
+            yield from outline(inner, site)
+
+
+def parts(site: Site) -> list[Site]:
+    """The primitives that make up a unit."""
+    inner = [s for jaxpr in jaxprs_in_params(site.params) for s in sites_of(jaxpr, site)]
+    holds_body = site.name not in ("reduce", "reduce_window") and not site.name.startswith(
+        "scatter"
+    )
+    leaves = [
+        s for s in inner if s.name.startswith("scatter") or not any(jaxprs_in_params(s.params))
+    ]
+    return leaves if holds_body and inner else [site]
+
+
+def _computes(site: Site) -> bool:
+    avals = site.in_avals + site.out_avals
+    is_move = site.name in _MOVES or (
+        site.name == "scatter" and site.params["update_jaxpr"] is None
+    )
+    keeps_value = site.name == "convert_element_type" and (
+        all(map(has_float_dtype, avals)) and avals[0].dtype == avals[1].dtype
+    )
+    return any(map(has_float_dtype, avals)) and not (is_move or keeps_value)
+
+
+def is_unit(site: Site) -> bool:
+    return not _is_opened(site) and not is_sampler(site) and any(map(_computes, parts(site)))
+
+
+def units_of(jaxpr: Any) -> list[Site]:
+    return list(filter(is_unit, outline(jaxpr)))
+
+
+def work(site: Site) -> float:
+    """The operations and the bytes of a primitive, over all the steps of the scans around it."""
+    sized = [aval for aval in site.in_avals + site.out_avals if has_float_dtype(aval)]
+    operations = sum(math.prod(getattr(aval, "shape", ())) for aval in site.out_avals)
+    if site.name == "dot_general":
+        summed = site.params["dimension_numbers"][0][0]
+        operations *= 2 * math.prod(site.in_avals[0].shape[axis] for axis in summed)
+    elif site.name == "conv_general_dilated":
+        kernel = site.in_avals[1].shape
+        operations *= 2 * math.prod(
+            kernel[i] for i in site.params["dimension_numbers"].rhs_spec[1:]
+        )
+    total, caller = operations + sum(aval.size * aval.dtype.itemsize for aval in sized), site.caller
+    while caller:
+        total *= caller.params["length"] if caller.name == "scan" else 1
+        caller = caller.caller
+    return float(total)
+
+
+def marked(jaxpr: Any, ways: Mapping[Key, str], caller: Site | None = None) -> Any:
+    """`jaxpr` with the units marked that have a way."""
+
+    def rewrite(equation: Any) -> Any:
+        site = Site(equation, caller)
+        if site.key in ways:
+            return _compat.in_scope(equation, MARK + ways[site.key])
+        if not _is_opened(site):
+            return equation
+
+        def inner(value: Any) -> Any:
+            is_branches = type(value) is tuple and all(map(_compat.is_jaxpr, value))
+            if is_branches:
+                return tuple(map(inner, value))
+            return marked(value, ways, site) if _compat.is_jaxpr(value) else value
+
+        return equation.replace(params={name: inner(v) for name, v in site.params.items()})
+
+    return _compat.rewritten(jaxpr, rewrite)
