@@ -36,7 +36,9 @@ result  float32  1.2 of 7.2  0.0          3.1e-02    inf        5.2e+05
 The problem is ill-conditioned: rounding its inputs alone would leave 1.5 digits.
 
 Limits of the reference, which ran in float64:
-- A callback ran in float32."""
+- A callback ran in float32.
+
+To repair it: plan = lastbit.repair(spread)(*args); plan.apply(spread)"""
 
 
 class Terminal(io.StringIO):
@@ -58,6 +60,33 @@ def excerpt(report):
 
 def test_the_whole_report():
     assert str(sample()) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("name", "fun"),
+    [
+        ("<lambda>", "fun"),
+        ("<b>\x1b", "fun"),
+        ("Model.__call__", "fun"),
+        ("main.step", "step"),
+        ("vmap(grad(main.<lambda>))", "jax.vmap(jax.grad(fun))"),
+        ("doubledouble(f)", "lastbit.doubledouble(f)"),
+    ],
+)
+def test_the_repair_call_is_python(name, fun):
+    report, call = sample(name=name), f"plan = lastbit.repair({fun})(*args); plan.apply({fun})"
+    assert str(report).endswith(f"\n\nTo repair it: {call}")
+    assert re.sub("<[^>]*>", "", report.to_html()).rstrip().endswith(f"To repair it: {call}")
+
+
+def test_a_repair_is_offered_only_where_it_can_help():
+    assert "To repair it" in str(sample(findings=()))
+    for report in (
+        sample(outputs=(dataclasses.replace(OUTPUT, digits=7.0),), findings=()),
+        sample(outputs=(dataclasses.replace(OUTPUT, _words=2),)),
+        sample(doubt="It did not settle."),
+    ):
+        assert "repair" not in str(report) + report.to_html()
 
 
 def test_doubt_comes_first():

@@ -96,7 +96,9 @@ def test_sweep(audit):
 def test_the_findings_are_shown_and_saved(audit):
     status, out, _ = audit("model.py:cancel big.npy one.npy --json r.json --html r.html")
     report = lb.Report.from_json(Path("r.json").read_text())
-    assert (status, out) == (0, f"{report}\n")
+    shown = str(report).rpartition("\n")[0]
+    assert status == 0
+    assert out == f"{shown}\nTo repair it: lastbit repair model.py:cancel big.npy one.npy\n"
     assert " at model.py:5 in cancel" in out and "^^^^^" in out
     assert Path("r.html").read_text("utf-8") == report.to_html() + "\n"
 
@@ -108,6 +110,9 @@ def test_a_sweep_saves_a_report_for_each_dtype(audit):
     assert [(e["dtype"], e["total_error"]) for e in entries] == [("float32", 0), ("float16", 1)]
     assert lb.Report.from_json(json.dumps(entries[1]["report"])).digits == 0
     assert out.splitlines()[2].split()[:2] == ["float16", "1.0e+00"]
+    assert out.endswith(
+        "\n\nTo repair it: lastbit repair model.py:cancel x.npy one.npy --dtype float16\n"
+    )
     assert Path("s.html").read_text("utf-8").count("<article>") == 3
 
 

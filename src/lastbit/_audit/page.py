@@ -18,8 +18,8 @@ if TYPE_CHECKING:
 _MOST_LOOPS = 4
 
 
-def document(title: str, parts: Sequence[Markup]) -> str:
-    return str(_render("document", title=title, body=Markup(fragment(parts))))
+def document(title: str, parts: Sequence[Markup], kind: str = "audit") -> str:
+    return str(_render("document", title=title, kind=kind, body=Markup(fragment(parts))))
 
 
 def fragment(parts: Sequence[Markup]) -> str:
@@ -30,6 +30,11 @@ def fragment(parts: Sequence[Markup]) -> str:
 def summary(title: str, table: phrases.Table, warnings: list[str], notes: list[str]) -> Markup:
     """The table that leads a page of several reports."""
     return _render("summary", title=title, table=table, warnings=warnings, notes=notes)
+
+
+def plan(lines: Sequence[str], warning: str, usage: Sequence[str]) -> Markup:
+    """A plan as it prints, and how to apply it."""
+    return _render("plan", lines=lines, warning=warning, usage=usage)
 
 
 def section(report: Report, name: str | None = None) -> Markup:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import keyword
 import math
+import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -23,6 +25,7 @@ SWEEP_COLUMNS = (
 )
 _MOST_OUTPUTS = 40
 _MOST_DEVICES = 8
+TO_REPAIR = "To repair it: "
 
 Table = tuple[Sequence[str], Sequence[Sequence[str]]]  # a header and rows
 Fact = tuple[str, str, str]  # a label, which is empty to go on from the last; words; source code
@@ -62,6 +65,30 @@ def grade(report: Report) -> str:
     if not report.trusted or (worst and 2 * worst.digits < worst._full_digits):
         return "poor"
     return "fair" if report.findings or report.digits_lost >= 1 else "good"
+
+
+def needs_repair(report: Report) -> bool:
+    """Whether digits are lost, in a call that `repair` can take."""
+    possible = report.trusted and all(output._words == 1 for output in report.outputs)
+    return possible and bool(report.findings or report.digits_lost >= 1 or report._differing)
+
+
+def repair_call(report: Report) -> str:
+    """The Python that would repair the function, if it needs that."""
+    if not needs_repair(report):
+        return ""
+    fun = _expression(report._name)
+    return f"plan = lastbit.repair({fun})(*args); plan.apply({fun})"
+
+
+def _expression(name: str) -> str:
+    """Python for a function's name, which under `lastbit run` may be like `grad(main.loss)`."""
+    if call := re.fullmatch(r"(\w{1,20})\((.{1,200})\)", name):
+        package = "lastbit" if call[1] == "doubledouble" else "jax"
+        return f"{package}.{call[1]}({_expression(call[2])})"
+    own = name.rpartition(".")[2]
+    is_usable = own.isidentifier() and not keyword.iskeyword(own) and own != "__call__"
+    return own if is_usable else "fun"
 
 
 def share(finding: Finding) -> str:

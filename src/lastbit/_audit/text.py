@@ -23,7 +23,8 @@ _LABEL = 10  # columns
 _WIDTH = 96  # of prose
 
 
-def report(report: Report) -> Styled:
+def report(report: Report, repair: str | None = None) -> Styled:
+    """The whole report. `repair` takes the place of the Python call that ends it."""
     out = findings(report, report._name)
     if report.outputs:
         out.add()
@@ -37,6 +38,17 @@ def report(report: Report) -> Styled:
         out.add((f"Limits of the reference, which ran in {report._diagnosis.reference}:", "bold"))
         for limit in limits:
             out.add(f"- {limit}")
+    out.extend(repairs([phrases.repair_call(report) if repair is None else repair]))
+    return out
+
+
+def repairs(calls: Sequence[str]) -> Styled:
+    """A paragraph of the calls that are not empty, or nothing."""
+    out = Styled()
+    if any(calls):
+        out.add()
+    for call in filter(None, calls):
+        out.add(phrases.TO_REPAIR, (call, "green"))
     return out
 
 

@@ -10,11 +10,12 @@ from lastbit._cli.audit_command import audit_file
 from lastbit._cli.conform_command import TIMEOUT, Options, conform_cases, list_cases
 from lastbit._cli.conform_selection import Selection
 from lastbit._cli.errors import InputError
+from lastbit._cli.plan_commands import Request, repair_file, tune_file
 from lastbit._cli.run_command import run_script
 from lastbit._cli.saving import Destinations
 
 app = typer.Typer(
-    help="Measure the rounding error of JAX programs.",
+    help="Measure and repair the rounding error of JAX programs.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -22,9 +23,9 @@ app = typer.Typer(
 )
 
 
-def _finite(value: float | None) -> float | None:
+def _finite(option: typer.CallbackParam, value: float | None) -> float | None:
     if value is not None and not 0 <= value < math.inf:
-        raise InputError(f"--min-digits must be a finite number, 0 or more, not {value}.")
+        raise InputError(f"{option.opts[0]} must be a finite number, 0 or more, not {value}.")
     return value
 
 
@@ -40,6 +41,13 @@ MaxBytes = Annotated[
 ]
 Json = Annotated[str | None, typer.Option(metavar="FILE", help="Save the report as JSON.")]
 Html = Annotated[str | None, typer.Option(metavar="FILE", help="Save the report as a web page.")]
+Inputs = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="INPUT", help=".npy files in order, .npz files by name."),
+]
+Dtype = Annotated[
+    str | None, typer.Option(metavar="NAME", help="Convert float inputs to this dtype.")
+]
 
 
 # Options end at the script's name: what follows belongs to the script.
@@ -66,18 +74,12 @@ def run(
 @app.command()
 def audit(
     target: Annotated[str, typer.Argument(metavar="FILE.py:FUNCTION", help="What to audit.")],
-    inputs: Annotated[
-        list[str] | None,
-        typer.Argument(metavar="INPUT", help=".npy files in order, .npz files by name."),
-    ] = None,
+    inputs: Inputs = None,
     sweep: Annotated[
         str | None,
         typer.Option(metavar="DTYPES", help="Compare dtypes, such as float32,float16,bfloat16."),
     ] = None,
-    dtype: Annotated[
-        str | None,
-        typer.Option(metavar="NAME", help="Convert float inputs to this dtype."),
-    ] = None,
+    dtype: Dtype = None,
     min_digits: MinDigits = None,
     max_bytes: MaxBytes = None,
     json: Json = None,
@@ -93,6 +95,57 @@ def _option(metavar: str, help: str, *names: str, **limits: Any) -> Any:
 
 
 Several = list[str] | None
+Samples = Annotated[
+    Several, _option("FILES", "The inputs of a further call, with commas between. Repeatable.")
+]
+Seconds = Annotated[
+    float | None, _option("S", "Stop then, with the best plan so far.", callback=_finite)
+]
+PlanJson = Annotated[str | None, _option("FILE", "Save the plan as JSON, to apply later.")]
+PlanHtml = Annotated[str | None, _option("FILE", "Save the plan as a web page.")]
+
+
+@app.command()
+def repair(
+    target: Annotated[str, typer.Argument(metavar="FILE.py:FUNCTION", help="What to repair.")],
+    inputs: Inputs = None,
+    digits: Annotated[
+        float | None,
+        _option("D", "Correct digits to reach. Default: all but one.", callback=_finite),
+    ] = None,
+    no_float64: Annotated[
+        bool, typer.Option("--no-float64", help="Use pairs of float32 instead.")
+    ] = False,
+    sample: Samples = None,
+    seconds: Seconds = None,
+    dtype: Dtype = None,
+    json: PlanJson = None,
+    html: PlanHtml = None,
+) -> None:
+    """Find the least to widen so that a function has its digits."""
+    request = Request(target, inputs or [], sample or [], digits, seconds, dtype, json, html)
+    sys.exit(repair_file(request, not no_float64))
+
+
+@app.command()
+def tune(
+    target: Annotated[str, typer.Argument(metavar="FILE.py:FUNCTION", help="What to tune.")],
+    inputs: Inputs = None,
+    digits: Annotated[
+        float | None, _option("D", "Correct digits to keep. Required.", callback=_finite)
+    ] = None,
+    to: Annotated[str, _option("DTYPE", "bfloat16, float16 or a float8.")] = "bfloat16",
+    sample: Samples = None,
+    seconds: Seconds = None,
+    dtype: Dtype = None,
+    json: PlanJson = None,
+    html: PlanHtml = None,
+) -> None:
+    """Find the most to narrow so that a function keeps its digits."""
+    if digits is None:
+        raise InputError("tune needs --digits D, the correct digits that the result must keep.")
+    request = Request(target, inputs or [], sample or [], digits, seconds, dtype, json, html)
+    sys.exit(tune_file(request, to))
 
 
 @app.command()

@@ -1,12 +1,13 @@
 """`lastbit audit`."""
 
+import shlex
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from lastbit._audit import phrases, text
 from lastbit._cli.collected import Collected, Entry, remarks
-from lastbit._cli.errors import InputError, describe
+from lastbit._cli.errors import InputError, blamed_on_input
 from lastbit._cli.saving import Destinations
 from lastbit._cli.target import load_function
 from lastbit._cli.threshold import shortfall
@@ -28,23 +29,40 @@ def audit_file(
         raise InputError("--max-bytes limits one audit, and does not go with --sweep.")
     fun = load_function(target)
     name = target.rpartition(":")[2]
-    try:
+    with blamed_on_input(f"Cannot audit {name}"):
         result = _audit(fun, paths, sweep, dtype, max_bytes)
-    except InputError:
-        raise
-    except Exception as error:  # the user's function may raise anything
-        raise InputError(f"Cannot audit {name}: {describe(error)}") from error
     if sweep is None:
-        shown, reports = text.report(result), [(name, result)]
+        command = _repair_command(result, target, paths, dtype, min_digits)
+        shown, reports = text.report(result, command), [(name, result)]
     else:
+        commands = [
+            _repair_command(row.report, target, paths, row.dtype.name, min_digits)
+            for row in result
+            if dtype in (None, row.dtype.name)  # repair converts its inputs only once
+        ]
         result = _collected(name, result)
         shown, reports = result.text(), [(entry.label, entry.report) for entry in result.entries]
+        shown.extend(text.repairs(commands))
     shown.show(sys.stdout)
     files.save(result.to_json, result.to_html)
     misses = [shortfall(label, report._fewest_digits, min_digits) for label, report in reports]
     for miss in filter(None, misses):
         print(miss, file=sys.stderr)
     return int(any(misses))
+
+
+def _repair_command(
+    report: Any, target: str, paths: Sequence[str], dtype: str | None, min_digits: float | None
+) -> str:
+    """The command that would repair this call, if it needs that."""
+    if not phrases.needs_repair(report):
+        return ""
+    words = [f"./{word}" if word.startswith("-") else word for word in (target, *paths)]
+    if dtype is not None:
+        words += ["--dtype", dtype]
+    if min_digits is not None and report._fewest_digits < min_digits:
+        words += ["--digits", f"{min_digits:.15g}"]
+    return shlex.join(["lastbit", "repair", *words])
 
 
 def _audit(
@@ -60,14 +78,11 @@ def _audit(
 
     from lastbit._audit.audit import audit
     from lastbit._audit.sweep import sweep
-    from lastbit._cli.inputs import float_option, load_arguments, needs_x64
+    from lastbit._cli.inputs import float_option, load_calls
 
     dtypes = None if swept is None else [float_option("--sweep", d) for d in swept.split(",")]
-    args, kwargs = load_arguments(
-        fun, paths, None if dtype is None else float_option("--dtype", dtype)
-    )
-    wide = any(needs_x64(x, floats_too=dtypes is None) for x in (*args, *kwargs.values()))
-    with jax.enable_x64(wide or jax.enable_x64.value):
+    [(args, kwargs)], x64 = load_calls(fun, [paths], dtype, sweeps=dtypes is not None)
+    with jax.enable_x64(x64):
         if dtypes is None:
             return audit(fun, max_bytes=max_bytes)(*args, **kwargs)
         return sweep(fun, dtypes)(*args, **kwargs)

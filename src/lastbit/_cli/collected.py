@@ -46,6 +46,7 @@ class Collected:
             if entry.report and entry.report.findings:
                 out.add()
                 out.extend(text.findings(entry.report, entry.label))
+                out.extend(text.repairs([phrases.repair_call(entry.report)]))
         return out
 
     def to_json(self) -> str:

@@ -9,6 +9,7 @@ import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from lastbit._audit.sweep import float_dtype, round_input
@@ -18,6 +19,8 @@ from lastbit._text import printable
 
 _DAMAGE = (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error, tokenize.TokenError)
 
+Call = tuple[list[np.ndarray], dict[str, np.ndarray]]
+
 
 def float_option(option: str, name: str) -> np.dtype:
     try:
@@ -26,7 +29,17 @@ def float_option(option: str, name: str) -> np.dtype:
         raise InputError(f"{option}: {error}") from error
 
 
-def needs_x64(array: np.ndarray, floats_too: bool) -> bool:
+def load_calls(
+    fun: Callable[..., Any], calls: Sequence[Sequence[str]], dtype: str | None, sweeps: bool = False
+) -> tuple[list[Call], bool]:
+    """The arguments in each call's files, and the x64 setting that keeps them all whole."""
+    converted = None if dtype is None else float_option("--dtype", dtype)
+    loaded = [_load_arguments(fun, paths, converted) for paths in calls]
+    arrays = (x for args, kwargs in loaded for x in (*args, *kwargs.values()))
+    return loaded, jax.enable_x64.value or any(_needs_x64(x, not sweeps) for x in arrays)
+
+
+def _needs_x64(array: np.ndarray, floats_too: bool) -> bool:
     """Whether JAX would damage `array` with x64 off. A sweep rounds the floats itself."""
     if is_inexact(array.dtype):
         return floats_too and real_dtype(array.dtype) == FLOAT64
@@ -35,9 +48,7 @@ def needs_x64(array: np.ndarray, floats_too: bool) -> bool:
     return not np.array_equal(array, array.astype(f"{array.dtype.kind}4"))
 
 
-def load_arguments(
-    fun: Callable[..., Any], paths: Sequence[str], dtype: np.dtype | None
-) -> tuple[list[np.ndarray], dict[str, np.ndarray]]:
+def _load_arguments(fun: Callable[..., Any], paths: Sequence[str], dtype: np.dtype | None) -> Call:
     """The arrays of the files, as `(args, kwargs)`. Unnamed ones fill the parameters left over."""
     unnamed, named = [], {}
     for path in paths:
@@ -98,9 +109,7 @@ def _from_raw_bytes(array: np.ndarray, label: str, dtype: np.dtype | None) -> np
     raise InputError(f"{label} holds {size}-byte values whose dtype NumPy did not save. {advice}")
 
 
-def _bind(
-    fun: Callable[..., Any], unnamed: list[np.ndarray], named: dict[str, np.ndarray]
-) -> tuple[list[np.ndarray], dict[str, np.ndarray]]:
+def _bind(fun: Callable[..., Any], unnamed: list[np.ndarray], named: dict[str, np.ndarray]) -> Call:
     try:
         signature = inspect.signature(fun)
     except ValueError:  # some builtins have no signature

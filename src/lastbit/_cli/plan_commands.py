@@ -1,0 +1,139 @@
+"""`lastbit repair` and `lastbit tune`."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from lastbit._audit.styled import Styled
+from lastbit._cli.errors import InputError, blamed_on_input
+from lastbit._cli.saving import Destinations
+from lastbit._cli.target import load_function
+from lastbit._text import printable
+
+if TYPE_CHECKING:
+    from lastbit._tuning.plan import Plan
+
+# The library's advice, as a user of the command would follow it.
+_IN_A_SHELL = {
+    "pass allow_float64=True": "leave out --no-float64",
+    "lastbit.repair": "lastbit repair",
+}
+
+
+@dataclass(frozen=True)
+class Request:
+    """The options that both commands take."""
+
+    target: str
+    inputs: Sequence[str]
+    samples: Sequence[str]
+    digits: float | None
+    seconds: float | None
+    dtype: str | None
+    json: str | None
+    html: str | None
+
+    @property
+    def calls(self) -> list[Sequence[str]]:
+        """The files of each call."""
+        return [self.inputs, *map(_files_of, self.samples)]
+
+
+def _files_of(sample: str) -> list[str]:
+    paths = [sample] if os.path.isfile(sample) else sample.split(",")
+    if not all(paths):
+        raise InputError(f"--sample takes files with commas between them, not {sample!r}.")
+    return paths
+
+
+def repair_file(request: Request, allow_float64: bool) -> int:
+    def repair(fun: Callable[..., Any], **options: Any) -> Callable[..., Plan]:
+        from lastbit._tuning.repair import repair
+
+        return repair(fun, allow_float64=allow_float64, **options)
+
+    return _plan_file("repair", "repaired", repair, request)
+
+
+def tune_file(request: Request, to: str) -> int:
+    def tune(fun: Callable[..., Any], **options: Any) -> Callable[..., Plan]:
+        from lastbit._formats.names import compute_dtype
+        from lastbit._tuning.tune import tune
+
+        try:
+            dtype = compute_dtype(to.strip(), "--to")
+        except ValueError as error:
+            raise InputError(str(error)) from error
+        return tune(fun, to=dtype, **options)
+
+    return _plan_file("tune", "tuned", tune, request)
+
+
+def _plan_file(verb: str, result: str, search: Callable[..., Any], request: Request) -> int:
+    """Print the plan on standard output, and return the exit status."""
+    path, _, name = request.target.rpartition(":")
+    read = [path, *(file for call in request.calls for file in call)]
+    files = Destinations(request.json, request.html, read)
+    fun = load_function(request.target)
+    with blamed_on_input(f"Cannot {verb} {name}"):
+        plan, miss, needs_x64 = _search(search, fun, request)
+    usage = _usage(request.json, name, result, needs_x64)
+    _show(str(plan).split("\n"))
+    files.save(plan.to_json, lambda: _page(name, plan, miss, usage))
+    _show(["", *usage])
+    if miss:
+        print(f"lastbit: {printable(miss)}", file=sys.stderr)
+    return int(bool(miss))
+
+
+def _search(
+    search: Callable[..., Any], fun: Callable[..., Any], request: Request
+) -> tuple[Plan, str, bool]:
+    """The best plan, why it misses the target if it does, and whether the inputs turned x64 on."""
+    # Imported late: the user's file may set JAX's environment variables.
+    import jax
+
+    from lastbit._cli.inputs import load_calls
+    from lastbit._tuning.goal import Sample
+    from lastbit._tuning.plan import TargetNotReachedError
+
+    calls, x64 = load_calls(fun, request.calls, request.dtype)
+    (args, kwargs), *others = calls
+    samples = [Sample(*call) for call in others]
+    turned_on = x64 and not jax.enable_x64.value
+    with jax.enable_x64(x64):
+        find = search(fun, digits=request.digits, samples=samples, seconds=request.seconds)
+        try:
+            return find(*args, **kwargs), "", turned_on
+        except TargetNotReachedError as error:
+            why = str(error).replace("\n", " ")
+            for python, shell in _IN_A_SHELL.items():
+                why = why.replace(python, shell)
+            return error.plan, why, turned_on
+
+
+def _usage(saved: str | None, name: str, result: str, needs_x64: bool) -> list[str]:
+    if saved is None:
+        return ["To apply this plan, save it with --json FILE."]
+    return [
+        f"To apply it{', with jax_enable_x64 on' * needs_x64}:",
+        f"plan = lastbit.Plan.from_json(open({saved!r}).read())",
+        f"{result} = plan.apply({name})",
+    ]
+
+
+def _show(lines: Sequence[str]) -> None:
+    out = Styled()
+    for line in lines:
+        out.add(line)
+    out.show(sys.stdout)
+
+
+def _page(name: str, plan: Plan, miss: str, usage: Sequence[str]) -> str:
+    from lastbit._audit import page
+
+    return page.document(name, [page.plan(str(plan).split("\n"), miss, usage)], "plan")
