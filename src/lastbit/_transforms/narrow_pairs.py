@@ -59,12 +59,14 @@ _KERNELS: dict[str, Callable[..., Words]] = {
     "atanpi": lambda x: trigonometric.atan(x) * (1 / PI),
     "atan2pi": lambda y, x: trigonometric.atan2(y, x) * (1 / PI),
 }
-# JAX's functions whose own recipe is fitted to float32.
-_RECIPES: dict[str, Callable[[Words], Words]] = {
+# JAX's functions whose own recipe is fitted to float32, as functions of their first operand.
+_RECIPES: dict[str, Callable[[Words], Any]] = {
     "_ndtr": special.ndtr,
     "log_ndtr": special.log_ndtr,
     "_log_ndtr": special.log_ndtr,
+    "_log_ndtr_grad_and_shift": special.log_ndtr_slope,
     "_erfcx": special.erfcx,
+    "_erfcx_grad": special.erfcx_slope,
     "exp_neg_sq": special.gaussian,
     "exp_neg_half_sq": functools.partial(special.gaussian, rate=-0.5),
 }
@@ -125,13 +127,16 @@ def _needs_float64(call: Call, on_complex: bool) -> bool:
     return (name == "sqrt" and on_complex) or stated_exact_rule(call) is not None
 
 
-def _recipe(kernel: Callable[[Words], Words], call: Call) -> Sequence[Value] | None:
+def _recipe(kernel: Callable[[Words], Any], call: Call) -> Sequence[Value] | None:
     site, constants = call.site, call.params.get("num_consts", 0)
     if site.name != "custom_jvp_call":
         return None  # a jit around the call
-    if len(call.operands) != constants + 1 or len(site.out_avals) != 1:
+    x = widened(call)[constants]
+    if any(aval.shape != x.shape for aval in site.out_avals):
         return call.arithmetic.unsupported(call)
-    return stored(call, kernel(widened(call)[-1]))
+    results = kernel(x)
+    # Of a slope and its companion, dead-code elimination may have left only the slope.
+    return stored(call, results[: len(site.out_avals)] if isinstance(results, tuple) else results)
 
 
 def _mul(call: Call) -> Sequence[Value]:

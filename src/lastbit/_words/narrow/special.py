@@ -37,12 +37,19 @@ _STIRLING_FROM = 9
 
 
 @functools.cache
-def _erfcx_coefficients() -> list[Fraction]:
-    """Of (x + c)·erfcx(x) in (x - c) / (x + c), interpolated at Chebyshev's nodes."""
+def _erfcx_coefficients(slope: bool) -> list[Fraction]:
+    """Of (x + c)·erfcx(x), or (x + c)²·erfcx'(x), in (x - c) / (x + c), at Chebyshev's nodes."""
     count = 24
     nodes = [_mp.cospi(_mp.mpf(2 * j + 1) / (2 * count)) for j in range(count)]
     points = [_CENTRE * (1 + t) / (1 - t) for t in nodes]
-    values = [(x + _CENTRE) * _mp.erfc(x) * _mp.exp(x * x) for x in points]
+
+    def scaled(x: Any) -> Any:
+        value = _mp.erfc(x) * _mp.exp(x * x)
+        if slope:
+            value = (x + _CENTRE) * (2 * x * value - 2 / _mp.sqrt(_mp.pi))
+        return (x + _CENTRE) * value
+
+    values = [scaled(x) for x in points]
     return _fractions(_mp.lu_solve([[t**n for n in range(count)] for t in nodes], values))
 
 
@@ -58,15 +65,22 @@ def gaussian(x: Words, rate: float = -1.0) -> Words:
 
 
 @kernel
-def _erfcx_of_size(x: Words) -> Words:
+def _erfcx_of_size(x: Words, *, slope: bool = False) -> Words:
     shifted = order.absolute(x) + _CENTRE
-    return polynomial(1 - 2 * _CENTRE / shifted, _erfcx_coefficients()) / shifted
+    result = polynomial(1 - 2 * _CENTRE / shifted, _erfcx_coefficients(slope)) / shifted
+    return result / shifted if slope else result
 
 
 @kernel
 def erfcx(x: Words) -> Words:
     right = _erfcx_of_size(x)
     return order.where(x.head < 0, scale(gaussian(x, 1.0), 2.0) - right, right)
+
+
+@kernel
+def erfcx_slope(x: Words) -> Words:
+    right = _erfcx_of_size(x, slope=True)
+    return order.where(x.head < 0, scale(x, 4.0) * gaussian(x, 1.0) + right, right)
 
 
 @kernel
@@ -95,6 +109,16 @@ def ndtr(x: Words) -> Words:
 def log_ndtr(x: Words) -> Words:
     ratio, power = _normal_tail_over_gaussian(x), scale(x, -0.5) * x
     return order.where(x.head > 0, log1p(-(exp(power) * ratio)), log(ratio) + power)
+
+
+@kernel
+def log_ndtr_slope(x: Words) -> tuple[Words, Words]:
+    """r = φ(x)/Φ(x), and x + r, which cancels as written in the lower tail."""
+    ratio, bell, upper = _normal_tail_over_gaussian(x), gaussian(x, -0.5), x.head > 0
+    density = order.where(upper, bell, 1) * (_TWO_OVER_ROOT_PI * _ROOT_HALF / 2)
+    slope = density / order.where(upper, 1 - ratio * bell, ratio)
+    lower = _erfcx_of_size(x * _ROOT_HALF, slope=True) * (-_ROOT_HALF / 2) / ratio
+    return slope, order.where(jnp.isinf(x.head), 0, order.where(upper, x + slope, lower))
 
 
 def _positive_lgamma(x: Words) -> Words:

@@ -11,10 +11,11 @@ from jax import Array
 from lastbit._words import loops, order
 from lastbit._words.arithmetic import full_like, largest_exponent, ldexp, scale, sqrt
 from lastbit._words.container import Words
+from lastbit._words.convert import convert
 from lastbit._words.elementary.tables import PI
 from lastbit._words.error_free import exponent
 from lastbit._words.fusion import kernel
-from lastbit._words.narrow.series import polynomial, reduced
+from lastbit._words.narrow.series import PAIR, polynomial, reduced
 
 _SINE_OVER_X = [Fraction((-1) ** n, math.factorial(2 * n + 1)) for n in range(9)]
 _COSINE = [Fraction((-1) ** n, math.factorial(2 * n)) for n in range(9)]
@@ -97,9 +98,9 @@ def acos(x: Words) -> Words:
 
 @kernel
 def remainder(x: Words, y: Words) -> Words:
-    """Binary long division, whose differences are exact."""
+    """Binary long division, in four words, since a difference of pairs needs more than two."""
     shape = jnp.broadcast_shapes(x.shape, y.shape)
-    divisor = order.absolute(y)
+    divisor = Words(order.absolute(y).parts, 4)
     defined = jnp.isfinite(x.head) & (divisor.head >= np.finfo(np.float32).tiny)
 
     def pending(rest: Words) -> Array:
@@ -110,6 +111,6 @@ def remainder(x: Words, y: Words) -> Words:
         multiple = order.where(order.less(rest, multiple), scale(multiple, 0.5), multiple)
         return order.where(pending(rest), rest - multiple, rest)
 
-    start = order.absolute(x).map(lambda word: jnp.broadcast_to(word, shape))
+    start = Words(order.absolute(x).parts, 4).map(lambda word: jnp.broadcast_to(word, shape))
     rest = loops.while_loop(lambda rest: pending(rest).any(), step, start)
-    return order.where(defined, order.with_sign_of(rest, x.head), math.nan)
+    return order.where(defined, order.with_sign_of(convert(rest, PAIR), x.head), math.nan)
