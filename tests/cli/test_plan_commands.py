@@ -93,6 +93,7 @@ def test_each_sample_has_its_own_keywords(command):
     assert "f64" not in jax.jit(repaired).lower(BIG, y=ONE).as_text()
 
 
+@pytest.mark.slow
 def test_a_float64_sample_is_not_narrowed(command):
     np.save("x.npy", np.float64([1e17]))
     np.save("y.npy", np.float64([1]))
@@ -121,6 +122,13 @@ def test_a_missed_target_saves_the_best_plan(command, verb, digits):
     assert status == 1 and err.startswith("lastbit: The best plan") and err.count("\n") == 1
     assert follow(out)["plan"].digits == pytest.approx(digits, abs=0.05)
     assert 'role="alert">The best plan' in Path("p.html").read_text("utf-8")
+
+
+@pytest.mark.slow
+def test_a_miss_without_float64_names_the_flag(command):
+    np.save("huge.npy", np.float32([3e38]))
+    status, _, err = command("repair model.py:cancel huge.npy huge.npy --no-float64")
+    assert status == 1 and "leave out --no-float64" in err
 
 
 @pytest.mark.parametrize("verb", ["repair", "tune --digits 1"])

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 # The library's advice, as a user of the command would follow it.
 _IN_A_SHELL = {
     "pass allow_float64=True": "leave out --no-float64",
-    "lastbit.repair": "lastbit repair",
+    "Pass allow_float64=True": "Leave out --no-float64",
 }
 
 
