@@ -3,6 +3,7 @@
 import re
 import runpy
 import time
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -48,7 +49,7 @@ def repairs():
             lb.upcast(network, "float64"),
             lb.doubledouble(network),
         ]
-        plain, *others = race(*(lambda f=jax.jit(f), w=weights: f(w, x) for f in ways), rounds=9)
+        plain, *others = race(*(partial(jax.jit(f), weights, x) for f in ways), rounds=9)
         digits = f"{lb.audit(network, blame=False)(weights, x).digits:.1f} to {plan.digits:.1f}"
         row(layers, digits, *cost, milliseconds(plain), *(f"{t / plain:.2f}" for t in others))
 
@@ -78,7 +79,7 @@ def tunings():
         tuned = plan.apply(fun)
         audit = lb.audit(tuned, blame=False)
         least = min(output.digits for _ in range(10) for output in audit(*fresh()).outputs)
-        before, after = race(*(lambda f=jax.jit(f): f(*args) for f in (fun, tuned)))
+        before, after = race(*(partial(jax.jit(f), *args) for f in (fun, tuned)))
         share = f"{narrow_share(tuned, *args):.0%}"
         row(digits, f"{plan.digits:.2f}", f"{least:.2f}", share, *cost, f"{after / before:.2f}")
 

@@ -82,7 +82,7 @@ def test_a_plan_survives_moved_lines_and_refuses_other_computations(plan):
         (swapped, args, r"`sub.*test_repair.py:\d+ \(variance = .*reads other operands"),
         (lambda x, gain: jnp.exp(spread(x, gain)), args, r"`exp\(float32\).* is new"),
         (lambda x, gain: spread(x[::-1], gain), args, "moves its data otherwise"),
-        (spread, [x.astype(np.float16) for x in args], "float16.* is in place of"),
+        (spread, [x.astype(np.float16) for x in args], r"\(float16\).* is new"),
     ]:
         with pytest.raises(ValueError, match=message):
             plan.apply(fun)(*given)

@@ -27,7 +27,7 @@ def digits(fun, args):
 
 @pytest.mark.slow_except("bfloat16-*")
 @pytest.mark.parametrize(
-    "to, wanted, short", [("bfloat16", 1.8, "bf16"), ("float8_e4m3fn", 0.9, "f8E4M3FN")]
+    "to, wanted, short", [("bfloat16", 1.8, "bf16"), ("float8_e4m3fn", 1.0, "f8E4M3FN")]
 )
 def test_all_but_the_sensitive_product_narrows(to, wanted, short):
     first, second = sample(), sample()

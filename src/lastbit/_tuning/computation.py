@@ -62,7 +62,7 @@ def _listed(site: Site, names: Sequence[str]) -> str:
 
 
 def _step(site: Site, sources: Sequence[int]) -> Step:
-    literals = [
+    literals: list[Any] = [
         a for a in site.equation.invars if isinstance(a, Literal) and has_float_dtype(a.aval)
     ]
     held = [complex(a.aval.dtype.type(a.val)) for a in literals]
@@ -122,8 +122,8 @@ def _is_count(value: float, most: int) -> bool:
 
 def difference(old: Computation, new: Computation) -> str:
     """The first way in which the `new` computation is not the `old`; empty if there is none."""
-    names = ([step.operation for step in side.steps] for side in (old, new))
-    for kind, i, j, k, m in difflib.SequenceMatcher(None, *names).get_opcodes():
+    before, after = ([step.operation for step in side.steps] for side in (old, new))
+    for kind, i, j, k, m in difflib.SequenceMatcher(None, before, after).get_opcodes():
         if kind != "equal":
             was, now = (
                 " and ".join(map(str, steps[:2])) for steps in (old.steps[i:j], new.steps[k:m])

@@ -18,11 +18,11 @@ from lastbit._audit.measure import measure, scale_of
 from lastbit._audit.program import uses_refs
 from lastbit._audit.referee import Referee, Result, Truth
 from lastbit._audit.shards import placed_like, to_host
-from lastbit._formats import FLOAT64, bits_dtype, is_complex, is_inexact, precision
+from lastbit._formats import FLOAT64, is_complex, is_inexact, precision
 from lastbit._interpreter.arguments import ArgumentSplitter
 from lastbit._transforms.stored import Stored
 
-_NEIGHBOURS = 2
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _CEILING = 1e30  # of an error over its allowance
 
 
@@ -41,22 +41,24 @@ class Score:
 
 
 def require_number(value: Any, name: str) -> None:
-    if value is not None and not (isinstance(value, Real) and 0 <= value < math.inf):
+    if value is not None and not (isinstance(value, Real) and 0 <= float(value) < math.inf):
         raise ValueError(f"{name} must be a finite number, 0 or more, not {value!r}.")
 
 
-def _neighbour(x: Any, seed: int) -> Any:
-    """`x` moved by a few ulps. Whole numbers stay, and equal values stay equal."""
-    if not is_inexact(x.dtype) or is_complex(x.dtype) or x.dtype.itemsize < 2:
+def _neighbour(x: Any, seed: int, bits: int) -> Any:
+    """`x` moved by a few ulps of a float with so many `bits`, or of its own dtype.
+
+    Whole numbers stay, and equal values stay equal.
+    """
+    if not is_inexact(x.dtype) or is_complex(x.dtype):
         return x
-    host = to_host(x)
-    bits = host.view(bits_dtype(x.dtype))
+    (wide,) = widen([x])
     with np.errstate(all="ignore"):
-        size = np.abs(host).view(bits.dtype).astype(np.uint64)
-        steps = ((size + np.uint64(seed)) * np.uint64(0x9E3779B97F4A7C15)) >> np.uint64(62)
-        moved = np.asarray(bits + steps.astype(bits.dtype) + 1).astype(bits.dtype).view(x.dtype)
-        stays = (host == np.round(host)) | ~np.isfinite(moved) | ~np.isfinite(host)
-    return placed_like(np.where(stays, host, moved), x)
+        marks = (np.abs(wide).view(np.uint64) // np.uint64(2 * seed + 1)) * _GOLDEN
+        ulps = 2 + (marks >> np.uint64(54)) / 128
+        moved = (wide * (1 + ulps * 2.0 ** -min(bits, precision(x.dtype)))).astype(x.dtype)
+        stays = (wide == np.round(wide)) | ~np.isfinite(moved.astype(FLOAT64))
+    return placed_like(np.where(stays, to_host(x), moved), x)
 
 
 class Goal:
@@ -202,12 +204,12 @@ class Goal:
             units[i] = (scale_of(leaf, output, overall, False) * 10.0**-wanted, _CEILING)
         return units
 
-    def neighbours(self) -> list[tuple[Subject, list[Any], Truth]]:
+    def neighbours(self, many: int, bits: int) -> list[tuple[Subject, list[Any], Truth]]:
         """Inputs beside the first sample, on which a rounding is unlikely to be exact by luck."""
         subject, count = self.subjects[0], len(self.subjects[0].constants)
         moved = (
-            [*self.arrays[0][:count], *(_neighbour(x, seed) for x in self.arrays[0][count:])]
-            for seed in range(1, 1 + _NEIGHBOURS)
+            [*self.arrays[0][:count], *(_neighbour(x, seed, bits) for x in self.arrays[0][count:])]
+            for seed in range(1, 1 + many)
         )
         words = self.truths[0].words
         return [

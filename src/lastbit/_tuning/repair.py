@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from lastbit._audit.referee import WIDTH_NAMES
-from lastbit._formats import precision
+from lastbit._formats import FLOAT64, precision
 from lastbit._interpreter.arithmetic import has_float_dtype
 from lastbit._interpreter.errors import UnsupportedPrimitiveError
 from lastbit._interpreter.sites import Site
@@ -83,7 +83,7 @@ class _Repair:
         if board.error(modes) > 1:
             self.leaves_the_range = not search.allow_float64
             return
-        board.add_neighbours(modes)
+        board.add_neighbours(modes, 2, precision(FLOAT64))
         limit = max(_MARGIN, board.error(modes))
         search.start_experiments()
 
@@ -96,7 +96,13 @@ class _Repair:
         lower(modes_of.SINGLE, lambda site: _bits(site, widest=False) < 24 and _bits(site) <= 24)
         if search.goal.words > 1 and search.allow_float64:
             lower(modes_of.DOUBLE, lambda site: _bits(site, widest=False) <= 24)
-        names = {modes_of.SINGLE: "float32", modes_of.DOUBLE: "float64"}
+        if search.goal.words > 2 and search.allow_float64:
+            lower(modes_of.PAIR, lambda site: True)
+        names = {
+            modes_of.SINGLE: "float32",
+            modes_of.DOUBLE: WIDTH_NAMES[1],
+            modes_of.PAIR: WIDTH_NAMES[2],
+        }
         changed = [unit for unit in every if modes[unit] != modes_of.TRACED]
         sums = [unit for unit in changed if modes[unit] == modes_of.SUMS_ONLY]
         ways = {unit: names.get(int(modes[unit]), self._widest(unit)) for unit in changed}

@@ -18,7 +18,7 @@ from lastbit._tuning.plan import Plan, TargetNotReachedError, applied, arithmeti
 from lastbit._tuning.switchboard import Switchboard
 from lastbit._tuning.units import parts, units_of, work
 
-_EXPERIMENT_SECONDS = 60  # without a budget
+_EXPERIMENT_SECONDS = 40  # without a budget
 _OUT_OF_TIME = "The time ran out, so this is the best plan that was found by then."
 
 
@@ -74,7 +74,8 @@ class Search:
         def halves(group: Sequence[int]) -> list[Sequence[int]]:
             return [group[len(group) // 2 :], group[: len(group) // 2]] if len(group) > 1 else []
 
-        start, harmless, chosen = modes.copy(), [], []
+        start, harmless = modes.copy(), []
+        chosen: list[int] = []
         floor = board.error(start) if candidates else 0.0
         pending: list[Sequence[int]] = [sorted(candidates, key=lambda unit: -self.weights[unit])]
         while pending and candidates and not self.is_late:

@@ -28,9 +28,9 @@ from lastbit._words import Words, loops, order
 from lastbit._words.error_free import power_of_two, rounded
 from lastbit._words.fusion import guard_fan_out
 
-# As the reference; as written; rounded to float32 or to float64 around it; with only its sums wide;
-# a product left unrounded for an FMA, and that FMA; and for `tune`, in the narrow dtype.
-WIDEST, TRACED, SINGLE, DOUBLE, SUMS_ONLY, FUSED_PRODUCT, FUSED_SUM, NARROW = range(8)
+# As the reference; as written; rounded to float32, float64 or a pair around it; with only its sums
+# wide; a product left unrounded for an FMA, and that FMA; and for `tune`, in the narrow dtype.
+WIDEST, TRACED, SINGLE, DOUBLE, PAIR, SUMS_ONLY, FUSED_PRODUCT, FUSED_SUM, NARROW = range(9)
 
 
 def _number(numbers: Mapping[Key, int], site: Site) -> int | None:
@@ -59,6 +59,8 @@ class Widening(Reference):
         for applies, dtype in steps:
             dtype = complex_dtype(dtype) if is_complex(x.dtype) else dtype
             x = order.where(applies, widened(narrowed(x, dtype), self.words), x)
+        if self.words > 2:
+            x = order.where(mode == PAIR, Words(x.parts[:2], x.count), x)
         if self.in_float32_range and precision(aval.dtype) < precision(FLOAT64):
             single = widened(
                 narrowed(x, complex_dtype(FLOAT32) if x.is_complex else FLOAT32), self.words
@@ -152,9 +154,9 @@ class Switchboard:
             given = jax.device_put([truth.references, self._goal.allowances(truth), *arrays])
         return lambda modes: float(program(modes, *given))
 
-    def add_neighbours(self, modes: np.ndarray) -> None:
+    def add_neighbours(self, modes: np.ndarray, many: int, bits: int) -> None:
         """Judge by inputs near the first sample too, where `modes` meets the goal on them."""
-        trials = (self._trial(*neighbour) for neighbour in self._goal.neighbours())
+        trials = (self._trial(*neighbour) for neighbour in self._goal.neighbours(many, bits))
         self._trials += [trial for trial in trials if trial(modes) <= 1]
 
     def error(self, modes: np.ndarray, enough: float = np.inf) -> float:

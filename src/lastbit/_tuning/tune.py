@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from lastbit._formats import precision
 from lastbit._formats.names import compute_dtype
 from lastbit._transforms.accumulating import PRODUCTS
 from lastbit._tuning.plan import Plan
@@ -43,7 +44,7 @@ def _find(dtype: np.dtype, search: Search) -> Plan:
         search.step("compiling the experiments", 0.25)
         board = Switchboard(search.goal, lambda modes, numbers, _: Narrowing(modes, numbers, dtype))
         plain = np.full(len(search.units), TRACED, np.int8)
-        board.add_neighbours(plain)
+        board.add_neighbours(plain, 8, max(precision(dtype), 8))
         search.start_experiments()
         for limits in _MARGINS:
             modes, chosen = plain.copy(), []
