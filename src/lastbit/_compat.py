@@ -373,3 +373,8 @@ def in_scope(equation: Equation, name: str) -> Equation:
     """`equation` as if traced in one more `jax.named_scope`, which autodiff and vmap pass on."""
     source = equation.source_info
     return equation.replace(source_info=source.replace(name_stack=source.name_stack.extend(name)))
+
+
+def is_fragile_product(factors: Any, result: Any) -> bool:
+    """JAX 0.10 cannot run a widening bfloat16 product on CPU once a transpose is folded into it."""
+    return jax.__version_info__ < (0, 12) and factors.name == "bfloat16" and result != factors

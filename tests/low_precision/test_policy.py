@@ -130,6 +130,20 @@ def test_float8_factors_are_scaled(dtype, tolerance):
     assert np.isfinite(narrow(jnp.asarray(A).at[0, 0].set(np.inf), B)[0]).sum() == 15 * 16
 
 
+def test_a_narrow_product_can_be_transposed():
+    transposed = lb.with_policy(lambda a, b: (a @ b).T, lb.Policy(compute="bfloat16"))
+    same_floats(transposed(np.ones((16, 32), "f4"), np.ones((32, 8), "f4")), np.full((8, 16), 32))
+
+
+def test_attention_has_a_narrow_gradient():
+    def attend(q):
+        return jax.nn.dot_product_attention(q, q, q).sum()
+
+    q = A.reshape(2, 8, 2, 8)
+    narrow = lb.with_policy(jax.grad(attend), lb.Policy(compute="bfloat16"))
+    np.testing.assert_allclose(narrow(q), jax.grad(attend)(q), atol=0.1)
+
+
 def scoped(a):
     with jax.named_scope("model"), jax.named_scope("block"):
         inner = jax.jit(lambda a: a @ a)(a)  # in scope

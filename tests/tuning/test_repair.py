@@ -1,6 +1,8 @@
 """Repairs, against mpmath and `fractions`."""
 
+import json
 from fractions import Fraction
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -209,3 +211,13 @@ def test_the_compilations_do_not_grow_with_the_sites():
 def test_bad_input_is_named(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
+
+
+def test_a_stored_plan_of_version_1_still_applies():
+    def gap(x):
+        return (x + 1) * (x + 1) - x * x
+
+    text = Path(__file__).with_name("plan_version_1.json").read_text("utf-8")
+    plan, x = lb.Plan.from_json("\ufeff" + text.replace("\n", "\r\n")), np.float32(10000.3)
+    assert json.loads(plan.to_json()) == json.loads(text)
+    assert plan.apply(gap)(x) == np.float32(2 * float(x) + 1) != gap(x)

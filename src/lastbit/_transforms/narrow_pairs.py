@@ -13,7 +13,7 @@ from lastbit._interpreter.arithmetic import Arithmetic, Call, Rule, Value, has_f
 from lastbit._interpreter.errors import UnsupportedPrimitiveError
 from lastbit._transforms.rules.casts import CAST_NAME
 from lastbit._transforms.rules.exact_sums import stated_exact_rule
-from lastbit._transforms.rules.jax_constants import _callers, _restored
+from lastbit._transforms.rules.jax_constants import callers_of, restored
 from lastbit._transforms.rules.table import RULES, as_floats, stored, widened
 from lastbit._transforms.widened import Widened
 from lastbit._words import Words, arithmetic, order
@@ -123,7 +123,7 @@ def _needs_float64(call: Call, on_complex: bool) -> bool:
     if name == CAST_NAME:
         return bool(params["rounding"] != "nearest" or params["saturate"])
     if name == "polynomial":
-        return "sinc" in _callers(call)
+        return "sinc" in callers_of(call)
     return (name == "sqrt" and on_complex) or stated_exact_rule(call) is not None
 
 
@@ -143,7 +143,7 @@ def _mul(call: Call) -> Sequence[Value]:
     """With JAX's own constants at full width."""
     operands = widened(call)
     for i, atom in enumerate(call.site.equation.invars):
-        if exact := _restored(atom, call):
+        if exact := restored(atom, call):
             result = operands[1 - i] * exact
             if exact == 1 / LN10:  # log10(1000) is 3
                 whole: Any = jnp.round(result.head)

@@ -93,8 +93,25 @@ def run_in(
             changes["preferred_element_type"] = dtype = dtype_for(result.dtype)
             if real_dtype(dtype) == FLOAT64:
                 changes["precision"] = (lax.Precision.HIGHEST,) * 2
-        results = call.bind(*arrays, **changes)
+        wanted = changes.get("preferred_element_type")
+        if call.site.name == "dot_general" and _compat.is_fragile_product(arrays[0].dtype, wanted):
+            results = [_shielded_product(call, *arrays, **changes)]
+        else:
+            results = call.bind(*arrays, **changes)
     return [Words([x], 1) if has_float_dtype(x) else x for x in results]
+
+
+def _shielded_product(call: Call, a: Any, b: Any, **changes: Any) -> Any:
+    """A `dot_general` in its plainest layout, which no transpose can be folded into."""
+    (a_summed, b_summed), (a_batch, b_batch) = call.params["dimension_numbers"]
+    batch, summed = tuple(range(len(a_batch))), range(len(a_summed))
+    a_places = tuple(a.ndim - len(summed) + i for i in summed)
+    b_places = tuple(len(batch) + i for i in summed)
+    a = jnp.moveaxis(a, (*a_batch, *a_summed), batch + a_places)
+    b = jnp.moveaxis(b, (*b_batch, *b_summed), batch + b_places)
+    numbers = ((a_places, b_places), (batch, batch))
+    (result,) = call.bind(*lax.optimization_barrier((a, b)), dimension_numbers=numbers, **changes)
+    return lax.optimization_barrier(result)
 
 
 def runs_natively(call: Call) -> bool:

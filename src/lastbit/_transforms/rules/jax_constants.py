@@ -47,7 +47,7 @@ _product, _polynomial = RULES["mul", False], RULES["polynomial", False]
 _plain_sinc = inspect.unwrap(jnp.sinc)
 
 
-def _callers(call: Call) -> list[str]:
+def callers_of(call: Call) -> list[str]:
     """JAX's functions between the user's code and this site, innermost first."""
     traceback = call.site.equation.source_info.traceback
     frames = traceback.frames if traceback else []
@@ -55,13 +55,13 @@ def _callers(call: Call) -> list[str]:
     return [frame.function_name.rpartition(".")[2] for frame in inside]
 
 
-def _restored(atom: Any, call: Call) -> Fraction | None:
+def restored(atom: Any, call: Call) -> Fraction | None:
     aval = atom.aval
     if not isinstance(atom, Literal) or aval.shape:
         return None
     dtype = aval.dtype
     value = np.asarray(atom.val).astype(dtype)
-    callers = _callers(call)
+    callers = callers_of(call)
     known = [exact for name in callers for exact in _BY_FUNCTION.get(name, ())]
     if callers[-1:] == [_JIT_BOUNDARY]:
         known += _OF_INLINED_FUNCTIONS
@@ -71,7 +71,7 @@ def _restored(atom: Any, call: Call) -> Fraction | None:
 @rule("mul")
 def _mul(call: Call) -> Sequence[Value] | None:
     for i, atom in enumerate(call.site.equation.invars):
-        if exact := _restored(atom, call):
+        if exact := restored(atom, call):
             other = widened(call, in_float64=True)[1 - i]
             result = other * exact
             if exact == 1 / LN10:  # log10(1000) is 3
@@ -87,7 +87,7 @@ def _sinc_body(aval: Any) -> Any:
 @rule("polynomial")
 def _sinc_polynomial(call: Call) -> Sequence[Value] | None:
     """JAX 0.12's sinc cuts off the series of (sinc(r) - 1) / r² in r² to suit the dtype."""
-    if "sinc" not in _callers(call):
+    if "sinc" not in callers_of(call):
         return _polynomial(call)
     (whole,) = (
         e for e in _sinc_body(call.site.in_avals[0]).eqns if e.primitive.name == call.site.name
