@@ -378,3 +378,9 @@ def in_scope(equation: Equation, name: str) -> Equation:
 def is_fragile_product(factors: Any, result: Any) -> bool:
     """JAX 0.10 cannot run a widening bfloat16 product on CPU once a transpose is folded into it."""
     return jax.__version_info__ < (0, 12) and factors.name == "bfloat16" and result != factors
+
+
+def static_arguments(fun: Any) -> tuple[Any, Any]:
+    """The `static_argnums` and `static_argnames` of a jitted function; None for any other."""
+    info = getattr(fun, "_jit_info", None) if isinstance(fun, jax.stages.Wrapped) else None
+    return (info.static_argnums, info.static_argnames) if info else (None, None)

@@ -38,7 +38,7 @@ The problem is ill-conditioned: rounding its inputs alone would leave 1.5 digits
 Limits of the reference, which ran in float64:
 - A callback ran in float32.
 
-To repair it: plan = lastbit.repair(spread)(*args); plan.apply(spread)"""
+To repair it: plan = lastbit.repair(spread)(*args); fixed = plan.apply(spread)"""
 
 
 class Terminal(io.StringIO):
@@ -74,7 +74,10 @@ def test_the_whole_report():
     ],
 )
 def test_the_repair_call_is_python(name, fun):
-    report, call = sample(name=name), f"plan = lastbit.repair({fun})(*args); plan.apply({fun})"
+    report, call = (
+        sample(name=name),
+        f"plan = lastbit.repair({fun})(*args); fixed = plan.apply({fun})",
+    )
     assert str(report).endswith(f"\n\nTo repair it: {call}")
     assert re.sub("<[^>]*>", "", report.to_html()).rstrip().endswith(f"To repair it: {call}")
 

@@ -151,7 +151,7 @@ def test_the_demo_names_its_guilty_line(tmp_path):
     assert re.search(r"^1\. \w+ at \S*train.py:\d+ in layer_norm", done.stderr, re.M)
     assert "two-pass variance" in done.stderr
     assert re.findall("^To repair it: (.*)", done.stderr, re.M) == [
-        "plan = lastbit.repair(train_step)(*args); plan.apply(train_step)"
+        "plan = lastbit.repair(train_step)(*args); fixed = plan.apply(train_step)"
     ]
     assert "mean * mean</mark>" in (tmp_path / "demo.html").read_text("utf-8")
 

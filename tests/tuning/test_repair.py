@@ -221,3 +221,21 @@ def test_a_stored_plan_of_version_1_still_applies():
     plan, x = lb.Plan.from_json("\ufeff" + text.replace("\n", "\r\n")), np.float32(10000.3)
     assert json.loads(plan.to_json()) == json.loads(text)
     assert plan.apply(gap)(x) == np.float32(2 * float(x) + 1) != gap(x)
+
+
+def test_a_jitted_function_keeps_its_static_arguments():
+    fun = jax.jit(lambda x, k: jnp.sum(x[:k]), static_argnames="k")
+    x = np.ones(4, np.float32)
+    assert lb.repair(fun)(x, k=3).apply(fun)(x, 3) == 3
+
+
+@pytest.mark.slow
+def test_a_nan_that_the_reference_shares_is_not_taken_for_digits():
+    def overflows(x):
+        return jnp.exp(x) / jnp.exp(x).sum()
+
+    x = np.float32([800, 799])
+    assert lb.audit(overflows, blame=False)(x)._fewest_digits == 0
+    with pytest.raises(lb.TargetNotReachedError, match="cannot be measured") as caught:
+        lb.repair(overflows)(x)
+    assert np.isnan(saved(caught.value.plan).digits)

@@ -78,7 +78,7 @@ def repair_call(report: Report) -> str:
     if not needs_repair(report):
         return ""
     fun = _expression(report._name)
-    return f"plan = lastbit.repair({fun})(*args); plan.apply({fun})"
+    return f"plan = lastbit.repair({fun})(*args); fixed = plan.apply({fun})"
 
 
 def _expression(name: str) -> str:

@@ -90,7 +90,12 @@ class Report:
 
     @property
     def _fewest_digits(self) -> float:
-        """Below `digits` if a narrow leaf lost little and a wide one more."""
+        """Below `digits` if a narrow leaf lost little and a wide one more.
+
+        A NaN that an unsettled reference shares, as after an overflow of both, has none.
+        """
+        if not self.trusted and any(output._reference_has_nan for output in self.outputs):
+            return 0.0
         return min((output.digits for output in self.outputs), default=math.inf)
 
     @property

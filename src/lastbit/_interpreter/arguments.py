@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
+from lastbit import _compat
+
 T = TypeVar("T")
 
 _TRACED_TYPES = (jax.Array, np.ndarray, np.generic, bool, int, float, complex)
@@ -38,6 +40,7 @@ class CallShape:
 class ArgumentSplitter:
     """Tells traced arguments from static ones, as `jax.jit` would with these options.
 
+    Without any, a jitted function keeps its own.
     Leaves that are neither arrays nor Python numbers are static too. Instances
     of `whole` are traced, and are not flattened.
     """
@@ -51,6 +54,8 @@ class ArgumentSplitter:
     ) -> None:
         if not callable(fun):
             raise TypeError(f"Expected a function, got {fun!r}.")
+        if static_argnums is None and static_argnames is None:
+            static_argnums, static_argnames = _compat.static_arguments(fun)
         nums = (static_argnums,) if isinstance(static_argnums, int) else static_argnums
         names = (static_argnames,) if isinstance(static_argnames, str) else static_argnames
         self._nums, self._names = set(nums or ()), set(names or ())

@@ -1,6 +1,6 @@
 """A sum in one pass over the data, which says whether it is sure of its rounding.
 
-Groups of 16 are added in floats, each with a bound on its error that is zero when
+Groups of 16 or 32 are added in floats, each with a bound on its error that is zero when
 the group's exponents are close enough. Two windows of digits then add the groups.
 """
 
@@ -46,9 +46,10 @@ def _narrow_group(xs: Sequence[Array], bits: int) -> Array:
     sums = [x.astype(FLOAT64) for x in xs]
     while len(sums) > 1:
         sums = [*sums[2:], sums[0] + sums[1]]
-    # Four levels round sums of at most 16 times the largest; a subnormal is flushed.
-    bound = jnp.maximum(largest - 126 + 6 - 53, -126 + 4) + 1
-    exact = (largest - smallest <= 53 - 4 - bits) & (smallest > 0)
+    # Each level of the tree rounds at most 2**levels times the largest; a subnormal is flushed.
+    levels = (len(xs) - 1).bit_length()
+    bound = jnp.maximum(largest - 126 + 3 - 53, -126 + 1) + levels
+    exact = (largest - smallest <= 53 - levels - bits) & (smallest > 0)
     return lax.complex(sums[0], jnp.where(exact, NOTHING, bound).astype(FLOAT64))
 
 
@@ -72,20 +73,23 @@ def _grouped(x: Array, over: Over) -> tuple[Array, Array]:
     """A float64 array whose sum is nearly that of `x`, and exponents that bound groups' errors."""
     axis = over.longest(x.shape)
     blocks = in_blocks(x, axis, over.devices)
-    step = blocks.shape[axis + 1] // GROUP
-    step -= step % min(1 << max(step.bit_length() - 3, 0), 64)  # a ragged loop is ten times slower
+    length, dtype = blocks.shape[axis + 1], x.dtype
+    # Larger groups leave less to do after them, but far apart they defeat the prefetcher.
+    group = 2 * GROUP if dtype != FLOAT64 and 2 * GROUP <= length <= 1 << 21 else GROUP
+    step = length // group
+    if step >= 512:  # threads split a long loop, and a ragged one is then ten times slower
+        step -= step % 64
 
     def grouped(x: Array) -> Array:
-        blocks = in_blocks(x, axis, over.devices)
-        starts = range(0, GROUP * step, step)
+        # As bits, or XLA 0.10.2 converts and stores the whole of a bfloat16 array.
+        blocks = in_blocks(to_bits(x) if dtype == jnp.bfloat16 else x, axis, over.devices)
+        starts = range(0, group * step, step)
         parts = [lax.slice_in_dim(blocks, start, start + step, 1, axis + 1) for start in starts]
         if dtype == FLOAT64:
             return _wide_group(parts)
         return _narrow_group([_as_float32(part, dtype) for part in parts], precision(dtype))
 
-    # As bits, or XLA 0.10.2 converts and stores the whole of a bfloat16 array.
-    dtype = x.dtype
-    packed = apart(grouped, to_bits(x) if dtype == jnp.bfloat16 else x)
+    packed = apart(grouped, x)
     if x.dtype == FLOAT64:
         bits = to_bits(packed.imag)
         mark = (bits & _MARK).astype(np.int32)
@@ -94,8 +98,8 @@ def _grouped(x: Array, over: Over) -> tuple[Array, Array]:
         pieces = [packed.real, from_bits(bits & ~_MARK, FLOAT64)]
     else:
         pieces, bounds = [packed.real], packed.imag.astype(np.int32)
-    if blocks.shape[axis + 1] > GROUP * step:
-        pieces.append(to_float64(lax.slice_in_dim(blocks, GROUP * step, None, 1, axis + 1)))
+    if length > group * step:
+        pieces.append(to_float64(lax.slice_in_dim(blocks, group * step, None, 1, axis + 1)))
     # A concatenation is fast only where nothing fuses with it.
     joined = apart(lambda xs: jnp.concatenate(xs, axis + 1), pieces) if pieces[1:] else pieces[0]
     return from_blocks(joined, axis), from_blocks(bounds, axis)

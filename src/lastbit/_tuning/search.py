@@ -154,7 +154,9 @@ def searching(
             goal = Goal(fun, Sample(args, kwargs), others, digits, statics)
             state = Search(goal, started, seconds, allow_float64, step)
             if goal.doubt:
-                raise state.failure({}, f"Even that is not certain. {goal.doubt}")
+                why = f"{goal.doubt} If it overflows even float64, rescale the computation."
+                unknown = replace(state.plan({}, why), digits=math.nan, _digits_before=math.nan)
+                raise TargetNotReachedError(f"The digits cannot be measured. {why}", unknown)
             return find(state)
 
     return search
