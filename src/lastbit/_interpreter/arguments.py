@@ -36,13 +36,22 @@ class CallShape:
         args, kwargs = self.tree.unflatten(leaves)
         return args, kwargs
 
+    def flat(self, fun: Callable[..., T]) -> Callable[..., T]:
+        """`fun`, as a function of the traced leaves."""
+
+        def call(*traced: Any) -> T:
+            args, kwargs = self.merge(traced)
+            return fun(*args, **kwargs)
+
+        call.__name__ = getattr(fun, "__name__", "fun")  # for JAX's error messages
+        return call
+
 
 class ArgumentSplitter:
     """Tells traced arguments from static ones, as `jax.jit` would with these options.
 
-    Without any, a jitted function keeps its own.
-    Leaves that are neither arrays nor Python numbers are static too. Instances
-    of `whole` are traced, and are not flattened.
+    Without any, a jitted function keeps its own. Leaves that are neither arrays nor Python
+    numbers are static too. Instances of `whole` are traced, and are not flattened.
     """
 
     def __init__(

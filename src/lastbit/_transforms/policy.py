@@ -45,13 +45,8 @@ class Policy:
     def explain(self, fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
         """What this policy changes in `fun(*args, **kwargs)`, by line. Nothing is run."""
         shape, values = ArgumentSplitter(fun).split(args, kwargs)
-
-        def flat(*values: Any) -> Any:
-            args, kwargs = shape.merge(values)
-            return fun(*args, **kwargs)
-
         arithmetic = Policed((self,))
-        jaxpr = _compat.without_dead_code(jax.make_jaxpr(flat)(*values))
+        jaxpr = _compat.without_dead_code(jax.make_jaxpr(shape.flat(fun))(*values))
         sites = sites_of(arithmetic.prepare(jaxpr))
         changes = [(site, _describe(site, c)) for site in sites if (c := arithmetic.change(site))]
         return by_line(changes) or "The policy changes nothing."

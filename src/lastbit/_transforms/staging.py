@@ -25,8 +25,7 @@ def _stage(
     structures: list[Any] = []
 
     def flat_fun(*arrays: Any) -> list[Any]:
-        args, kwargs = shape.merge(arrays)
-        leaves, structure = jax.tree.flatten(fun(*args, **kwargs))
+        leaves, structure = jax.tree.flatten(shape.flat(fun)(*arrays))
         structures.append(structure)
         for leaf in leaves:
             jax.typeof(leaf)  # names a result that is no array

@@ -23,11 +23,7 @@ def _traced_wide(get_fun: Callable[[], Callable[..., Any]]) -> Callable[..., Any
     """A function that traces the user's on wide arguments, so that its constants are wide too."""
 
     def upcast(shape: CallShape, floor: np.dtype, *values: Any) -> Any:
-        def flat(*values: Any) -> Any:
-            args, kwargs = shape.merge(values)
-            return get_fun()(*args, **kwargs)
-
-        flat.__name__ = getattr(get_fun(), "__name__", "upcast")
+        flat = shape.flat(get_fun())
 
         def widen(x: Any) -> Any:
             if not has_float_dtype(x) or jax.typeof(x).weak_type:

@@ -115,16 +115,9 @@ class Goal:
         require_concrete(values)
         return values
 
-    def _flattened(self, fun: Callable[..., Any]) -> Callable[..., Any]:
-        def flat(*values: Any) -> Any:
-            args, kwargs = self._shape.merge(values)
-            return fun(*args, **kwargs)
-
-        return flat
-
     def _trace(self, values: Sequence[Any]) -> tuple[Subject, Referee]:
         with _compat.tracing_literals():
-            jaxpr, like = jax.make_jaxpr(self._flattened(self.fun), return_shape=True)(*values)
+            jaxpr, like = jax.make_jaxpr(self._shape.flat(self.fun), return_shape=True)(*values)
         require_concrete(jaxpr.consts)
         leaves, _ = jax.tree.flatten_with_path(like, lambda x: isinstance(x, Stored))
         if uses_refs(jaxpr) or any(isinstance(x, Stored) for _, x in leaves):
@@ -174,7 +167,7 @@ class Goal:
 
     def score(self, fun: Callable[..., Any]) -> Score:
         """Compile `fun`, which takes the samples, and measure it as an audit would."""
-        compiled, digits, spare = jax.jit(self._flattened(fun)), math.inf, math.inf
+        compiled, digits, spare = jax.jit(self._shape.flat(fun)), math.inf, math.inf
         for inputs, truth in zip(self._inputs, self.truths, strict=True):
             values = jax.tree.leaves(compiled(*inputs))
             leaves = self._leaves(values, truth)
