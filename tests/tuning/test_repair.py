@@ -239,3 +239,12 @@ def test_a_nan_that_the_reference_shares_is_not_taken_for_digits():
     with pytest.raises(lb.TargetNotReachedError, match="cannot be measured") as caught:
         lb.repair(overflows)(x)
     assert np.isnan(saved(caught.value.plan).digits)
+
+
+@pytest.mark.slow  # the README does the same
+def test_a_rounding_that_is_exact_by_luck_is_widened_too():
+    def gap(x):
+        return jnp.sqrt(x + 1) - jnp.sqrt(x)
+
+    fixed = lb.repair(gap)(np.float32(1e6)).apply(gap)
+    assert digits(fixed(np.float32(3e5)), float(mpmath.sqrt(300_001) - mpmath.sqrt(300_000))) > 6.2

@@ -22,6 +22,7 @@ from lastbit._formats import FLOAT64, is_complex, is_inexact, precision
 from lastbit._interpreter.arguments import ArgumentSplitter
 from lastbit._transforms.stored import Stored
 
+_MAY_BE_A_FLAG = 8
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _CEILING = 1e30  # of an error over its allowance
 
@@ -48,7 +49,7 @@ def require_number(value: Any, name: str) -> None:
 def _neighbour(x: Any, seed: int, bits: int) -> Any:
     """`x` moved by a few ulps of a float with so many `bits`, or of its own dtype.
 
-    Whole numbers stay, and equal values stay equal.
+    Whole numbers stay whole, and equal values stay equal.
     """
     if not is_inexact(x.dtype) or is_complex(x.dtype):
         return x
@@ -57,7 +58,10 @@ def _neighbour(x: Any, seed: int, bits: int) -> Any:
         marks = (np.abs(wide).view(np.uint64) // np.uint64(2 * seed + 1)) * _GOLDEN
         ulps = 2 + (marks >> np.uint64(54)) / 128
         moved = (wide * (1 + ulps * 2.0 ** -min(bits, precision(x.dtype)))).astype(x.dtype)
-        stays = (wide == np.round(wide)) | ~np.isfinite(moved.astype(FLOAT64))
+        is_whole = wide == np.round(wide)
+        counted = np.round(moved.astype(FLOAT64)) + seed * np.sign(wide)
+        moved = np.where(is_whole, counted.astype(x.dtype), moved)
+        stays = (is_whole & (np.abs(wide) < _MAY_BE_A_FLAG)) | ~np.isfinite(moved.astype(FLOAT64))
     return placed_like(np.where(stays, to_host(x), moved), x)
 
 
