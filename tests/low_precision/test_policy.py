@@ -182,6 +182,7 @@ def test_a_policy_that_changes_nothing_compiles_to_the_plain_program(policy):
     assert policy.explain(fun, A) == "The policy changes nothing."
 
 
+@pytest.mark.slow
 def test_policies_nest_with_other_transforms():
     x = np.float32([1e30, 1, -1e30])
     exactly = lb.Policy(accumulate="exact")

@@ -111,6 +111,7 @@ def test_groups_masks_and_unchecked_maps():
     same_floats(count.ravel(), [8] * 8)
 
 
+@pytest.mark.slow
 def test_two_processes_agree_with_one(tmp_path):
     np.save(tmp_path / "x.npy", X)
     with socket.socket() as probe:

@@ -122,6 +122,7 @@ def test_long_sums_are_exact_whether_or_not_one_pass_is_enough(dtype):
         assert repr(float(lb.sum(jnp.asarray(ordinary).at[9].set(special)))) == repr(special)
 
 
+@pytest.mark.slow
 @each(["float32", pytest.param("float64", marks=SLOW)])
 def test_row_means_of_a_large_array(dtype):
     rng = np.random.default_rng(2)
@@ -206,6 +207,7 @@ def test_infinities_and_nans_follow_ieee():
     same_floats(lb.dot(x, b[:, 1]), np.array(products)[:, 1])
 
 
+@pytest.mark.slow
 @each(["complex64", pytest.param("complex128", marks=SLOW)])
 def test_complex_parts_are_each_correctly_rounded(dtype):
     rng, real = np.random.default_rng(7), jnp.finfo(dtype).dtype

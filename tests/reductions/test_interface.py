@@ -30,6 +30,7 @@ def test_shapes_and_dtypes_are_those_of_jax(name):
             assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
 
 
+@pytest.mark.slow
 def test_masks_integers_and_empty_arrays_behave_as_in_jax():
     def results(m):
         empty, nowhere = np.zeros((0, 2), np.float32), np.arange(4)[:, None] > 0
@@ -154,6 +155,7 @@ def test_the_table_of_accumulators_is_true():
         assert default == "exact"  # as test_exact.py shows
 
 
+@pytest.mark.slow
 def test_gradients_are_those_of_jax():
     def loss(m, norm, segment_sum):
         def fun(x, w):

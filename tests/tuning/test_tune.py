@@ -25,7 +25,7 @@ def digits(fun, args):
     return -np.log10(np.abs(fun(*args) - true).max() / np.abs(true).max())
 
 
-@pytest.mark.slow_except("bfloat16-*")
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "to, wanted, short", [("bfloat16", 1.8, "bf16"), ("float8_e4m3fn", 1.0, "f8E4M3FN")]
 )
