@@ -8,6 +8,7 @@ import sys
 
 import jax
 import numpy as np
+import pytest
 
 import lastbit as lb
 
@@ -34,6 +35,7 @@ def audit_as(address, rank):
     print(report.to_json())  # which needs no other process
 
 
+@pytest.mark.slow
 def test_both_processes_give_the_same_report(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"

@@ -16,6 +16,7 @@ def test_subnormals_keep_their_value(dtype):
         np.testing.assert_array_equal(np.float64(np.asarray(accurate)), np.float64(x) * factor)
 
 
+@pytest.mark.slow
 def test_python_numbers_in_float64_get_a_wider_reference(x64):
     report = lb.audit(lb.doubledouble(jnp.divide, keep_tail=True))(1.0, 3.0)
     assert 0 < report.outputs[0].max_abs_error < 1e-32
@@ -58,6 +59,7 @@ def test_a_term_that_float64_absorbs_too(fun, expected):
     assert (report.trusted, report.accurate, report.digits) == (True, expected, 0)
 
 
+@pytest.mark.slow
 def test_a_reference_that_does_not_settle_says_so_first():
     def fun(x):
         total = x[0] + x[1] + x[2] + x[3] + x[4]

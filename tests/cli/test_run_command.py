@@ -119,6 +119,7 @@ if sys.argv[1:]:
 """
 
 
+@pytest.mark.slow
 def test_every_and_min_digits(tmp_path):
     script = tmp_path / "drifts.py"
     script.write_text(DRIFTS)

@@ -54,6 +54,7 @@ def conform(tmp_path, monkeypatch, capsys):
     _suites.load.cache_clear()
 
 
+@pytest.mark.slow
 def test_a_failure_from_first_run_to_known_limitation(conform, tmp_path, monkeypatch):
     status, out, err = conform(*RUN, "--json", "a.json", "--junit", "a.xml", "--html", "a.html")
     assert status == 1

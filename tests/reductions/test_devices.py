@@ -41,6 +41,7 @@ def everything(x, ids):
     return *totals, lb.cumsum(x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [pytest.param(2, marks=SLOW), pytest.param(4, marks=SLOW), 8])
 def test_sharded_inputs_give_the_same_bits(count):
     expected = jax.jit(everything)(X, IDS)

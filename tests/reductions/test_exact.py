@@ -191,6 +191,7 @@ def test_variances_and_norms_are_within_an_ulp_and_never_overflow(dtype):
     within_an_ulp(norm, root((values**2).sum(1)))
 
 
+@pytest.mark.slow
 def test_infinities_and_nans_follow_ieee():
     inf, nan, top = np.inf, np.nan, np.finfo(np.float32).max
     x = np.float32([[inf, -top, -top], [-inf, 1, 2], [inf, -inf, 0], [nan, 1, inf], [1, 2, 3]])

@@ -117,6 +117,7 @@ def run_pytest(folder, source):
     ).stdout
 
 
+@pytest.mark.slow
 def test_the_plugin(tmp_path):
     output = run_pytest(tmp_path, USER_TESTS)
     assert "1 failed, 2 passed" in output and "1 of 1 elements" in output

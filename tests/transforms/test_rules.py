@@ -122,6 +122,7 @@ def test_bit_tricks():
     assert np.asarray(lb.doubledouble(jnp.nextafter)(0.0, 1.0)).view(np.int32) == 1
 
 
+@pytest.mark.slow
 def test_random_draws_are_those_of_plain_jax():
     def fun(key, x):
         draws = jax.random.normal(key, (8,)), jax.random.gamma(key, 2.5, (8,))

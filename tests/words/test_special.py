@@ -141,6 +141,7 @@ def test_special_values_are_those_of_plain_jax(name, words, x64):
         same_floats(np.asarray(result.hi)[exact], plain[exact])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "point"),
     [
