@@ -380,6 +380,12 @@ def is_fragile_product(factors: Any, result: Any) -> bool:
     return jax.__version_info__ < (0, 12) and factors.name == "bfloat16" and result != factors
 
 
+def is_widened_to_move(dtype: Any) -> bool:
+    """Whether XLA on CPU converts and stores the whole of an array of floats to take its slices."""
+    is_old = jax.__version_info__ < (0, 12)
+    return bool(dtype.name.startswith("float8") or (is_old and dtype.name == "bfloat16"))
+
+
 def static_arguments(fun: Any) -> tuple[Any, Any]:
     """The `static_argnums` and `static_argnames` of a jitted function; None for any other."""
     info = getattr(fun, "_jit_info", None) if isinstance(fun, jax.stages.Wrapped) else None

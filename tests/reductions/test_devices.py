@@ -54,6 +54,19 @@ def test_sharded_inputs_give_the_same_bits(count):
 
 
 @SLOW
+def test_many_sharded_rows_stay_where_they_lie():
+    rows = np.tile(X, 4).reshape(-1, 2)
+
+    def by_row(x):
+        return lb.sum(x, 1), lb.var(x, 1), lb.cumsum(x, 1), lb.norm(x, 3, 1)
+
+    sharded = jax.device_put(rows, NamedSharding(mesh_of(8), P("i")))
+    results = run_with_little_traffic(by_row, sharded)
+    jax.tree.map(same_floats, results, jax.jit(by_row)(rows))
+    assert all(result.sharding.spec[0] == "i" for result in results)
+
+
+@SLOW
 def test_pairs_are_added_where_they_lie():
     x = jax.device_put(X, NamedSharding(mesh_of(8), P("i")))
     assert run_with_little_traffic(lambda x: lb.sum(x, accumulate="doubledouble"), x) == TOTAL

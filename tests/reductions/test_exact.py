@@ -122,6 +122,24 @@ def test_long_sums_are_exact_whether_or_not_one_pass_is_enough(dtype):
         assert repr(float(lb.sum(jnp.asarray(ordinary).at[9].set(special)))) == repr(special)
 
 
+@pytest.mark.slow_except("*float32")
+@each(["float32", "float64"])
+def test_errors_of_groups_reach_the_last_level(dtype):
+    """Each row is a tie, but for one term that its first group's sum drops."""
+    rng, eps = np.random.default_rng(11), float(jnp.finfo(dtype).eps)
+    for shape in ((300_000,), (500, 1003)):
+        x = np.zeros(shape, dtype)
+        x[..., :2] = 1, eps / 2
+        for place in (2 * 18_688 % shape[-1], 80, -1):
+            y = x.copy()
+            y[..., place] = eps**4
+            assert np.all(lb.sum(y, -1) == 1 + eps)
+        assert np.all(lb.sum(x, -1) == 1)
+        x = rng.standard_normal(shape).astype(dtype)
+        x -= x.mean(-1, keepdims=True)
+        same_floats(np.ravel(lb.sum(x, -1)), nearest(integer_sum(x), dtype))
+
+
 @pytest.mark.slow
 @each(["float32", pytest.param("float64", marks=SLOW)])
 def test_row_means_of_a_large_array(dtype):
@@ -137,6 +155,58 @@ def test_dot_products_are_correctly_rounded(dtype):
     b = np.where(rng.random((len(a), 1)) < 0.5, np.ones((), dtype), any_floats(rng, a.shape, dtype))
     same_values(jax.jit(jax.vmap(lb.dot))(a, b), nearest((exact(a) * exact(b)).sum(1), dtype))
     same_values(lb.dot(a, b[:5].T), nearest(exact(a) @ exact(b[:5].T), dtype))
+
+
+@pytest.mark.slow_except("*float32")
+@each(["bfloat16", "float32", "float64"])
+def test_long_products_and_variances_are_exact_whether_or_not_one_pass_is_enough(dtype):
+    rng, n, info = np.random.default_rng(9), 17_003, jnp.finfo(dtype)
+    a, b = rng.standard_normal((2, n)).astype(dtype)
+    a[-1] = 0
+    mirrored = np.concatenate([a[: n // 2], -a[: n // 2], a[-1:]]), np.resize(b[: n // 2], n)
+    tiny = (a.astype(float) * float(info.tiny)).astype(dtype)
+    small = (b.astype(float) * float(info.tiny) ** 0.5).astype(dtype)
+    for x, y in [(a, b), mirrored, (tiny, b * dtype.type(2**40)), (small, small)]:
+        same_values(lb.dot(x, y), nearest(exact(x) @ exact(y), dtype))
+    for x in (a + dtype.type(100), tiny):
+        values = exact(x)
+        variance = (values @ values - values.sum() ** 2 / n) / n
+        within_an_ulp(lb.std(x)[None], root([variance]))
+
+
+@pytest.mark.slow_except("*float32")
+@each(["bfloat16", "float32", "float64"])
+def test_many_outputs_are_made_in_slabs_with_the_same_values(dtype):
+    rng = np.random.default_rng(10)
+    x = (rng.standard_normal((9001, 2)) * 2.0 ** rng.integers(-40, 40, (9001, 2))).astype(dtype)
+    x[:2] = jnp.finfo(dtype).max
+    x[4000:4002] = -x[0]
+    values = exact(x)
+    same_floats(lb.sum(x, 1), nearest(values.sum(1), dtype))
+    same_floats(lb.cumsum(x, 0), nearest(values.cumsum(0), dtype))
+    same_floats(lb.cumsum(x, 1), nearest(values.cumsum(1), dtype))
+    same_floats(lb.segment_sum(x.T, np.array([1, 1]))[1], nearest(values.sum(1), dtype))
+    backward = jax.linear_transpose(lambda x: lb.cumsum(x, 0), x)(x)[0]
+    same_floats(backward, nearest(values[::-1].cumsum(0)[::-1], dtype))
+    x[100, 0], x[8000, 0] = np.inf, -np.inf
+    ends = np.asarray(lb.cumsum(x, 0))[[100, 7999, 8000, 9000], 0]
+    same_floats(ends.astype(float), [np.inf, np.inf, np.nan, np.nan])
+
+
+@pytest.mark.slow_except("float32-var", "float32-cumsum", "bfloat16-short rows")
+@pytest.mark.parametrize(
+    "work", ["sum", "var", "norm", "dot", "cumsum", "short rows", "row variances", "embedding"]
+)
+@each(["float8_e5m2", "bfloat16", "float32", "float64"])
+def test_scratch_memory_is_within_twice_the_input(dtype, work):
+    fun = {
+        "short rows": lambda x: lb.sum(x.reshape(-1, 4), 1),
+        "row variances": lambda x: lb.var(x.reshape(-1, 50), 1),
+        "embedding": lambda x: lb.segment_sum(x.reshape(-1, 200), jnp.arange(20_000), 20_000),
+    }.get(work) or getattr(lb, work)
+    inputs = [jax.ShapeDtypeStruct((4_000_000,), dtype)] * (1 + (work == "dot"))
+    sizes = jax.jit(fun).lower(*inputs).compile().memory_analysis()
+    assert sizes.temp_size_in_bytes <= 2 * sizes.argument_size_in_bytes
 
 
 @each(WIDE)
@@ -172,10 +242,13 @@ def within_an_ulp(actual, expected):
             np.testing.assert_equal(value, best)
 
 
+def as_fractions(numbers):
+    return np.array([int(r.man) * Fraction(2) ** int(r.exp) for r in numbers], object)
+
+
 def root(values):
     with mpmath.workprec(300):
-        roots = [mpmath.sqrt(mpmath.mpf(v.numerator) / v.denominator) for v in values]
-        return np.array([int(r.man) * Fraction(2) ** int(r.exp) for r in roots], object)
+        return as_fractions(mpmath.sqrt(mpmath.mpf(v.numerator) / v.denominator) for v in values)
 
 
 @each(WIDE + [pytest.param("float8_e4m3fn", marks=SLOW)])
@@ -189,6 +262,24 @@ def test_variances_and_norms_are_within_an_ulp_and_never_overflow(dtype):
     within_an_ulp(var, squares / 23)
     within_an_ulp(std, root(squares / 24))
     within_an_ulp(norm, root((values**2).sum(1)))
+
+
+@pytest.mark.slow_except("*float32")
+@each(["bfloat16", "float32", "float64"])
+def test_other_norms_are_within_an_ulp_and_never_overflow(dtype):
+    top = float(jnp.finfo(dtype).max)
+    x = np.random.default_rng(8).normal(size=(3, 2, 5)) * [[[1]], [[top / 2**30]], [[2**30 / top]]]
+    x = x.astype(dtype)
+    values = x.astype(float).tolist()
+    with mpmath.workprec(300):
+        for p in (3, 0.3, -1.5):
+            sums = (sum(mpmath.mpf(abs(v)) ** p for v in rows[0]) for rows in values)
+            expected = as_fractions(s ** (1 / mpmath.mpf(p)) for s in sums)
+            within_an_ulp(lb.norm(x[:, 0], p, 1), expected)
+        singular = [mpmath.svd_r(mpmath.matrix(rows), compute_uv=False) for rows in values]
+        within_an_ulp(lb.norm(x, 2, (1, 2)), as_fractions(map(max, singular)))
+        within_an_ulp(lb.norm(x, "nuc", (1, 2)), as_fractions(map(sum, singular)))
+    assert jnp.linalg.norm(x[1, 0], 3) == np.inf
 
 
 @pytest.mark.slow

@@ -64,6 +64,10 @@ def test_masks_integers_and_empty_arrays_behave_as_in_jax():
         ("fro", (0, 2)),
         (1, (2, 1)),
         (-np.inf, (0, 1)),
+        (3, 1),
+        (-1, 0),
+        (2, (2, 0)),
+        ("nuc", (1, 2)),
     ],
 )
 def test_norms_take_the_orders_of_jax(ord, axis):
@@ -80,7 +84,7 @@ def test_norms_take_the_orders_of_jax(ord, axis):
         (lambda: lb.sum(X, 3), "out of bounds"),
         (lambda: lb.sum(X, (0, 0)), "repeated"),
         (lambda: lb.sum(X, where=X), "boolean"),
-        (lambda: lb.norm(X[0], "nuc"), "doubledouble"),
+        (lambda: lb.norm(X[0], -2), "doubledouble"),
         (lambda: lb.var(X, ddof=1, correction=1), "not both"),
         (lambda: jax.jit(lb.segment_sum)(X, np.arange(3)), "static num_segments"),
     ],

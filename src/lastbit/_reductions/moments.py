@@ -12,14 +12,16 @@ import jax.numpy as jnp
 from jax import Array
 
 from lastbit._formats import FLOAT64, is_inexact, precision
+from lastbit._reductions.elements import Elements
 from lastbit._reductions.over import NOTHING, Over
 from lastbit._reductions.results import scaled, unscaled
-from lastbit._reductions.sums import total
+from lastbit._reductions.sums import real_total
 from lastbit._reductions.terms import terms_of
 from lastbit._reductions.windows import added, highest
 from lastbit._words import Format, Words, arithmetic, order
 from lastbit._words.convert import convert, from_integer, significant_bits
 from lastbit._words.error_free import product, rounded
+from lastbit._words.subnormals import to_float64
 
 
 def _real_parts(x: Words) -> list[Words]:
@@ -36,9 +38,10 @@ def _working_format(x: Words, format: Format, count: int) -> Format:
 def _widened(x: Words, shift: Any, wide: Format) -> Words:
     if not is_inexact(x.dtype):
         return from_integer(x.head, wide)
+    if x.dtype != FLOAT64:
+        return added(Words([to_float64(word)], wide.count) for word in x.parts)
     head, *tail = (scaled(term, shift) for term in terms_of(*x.parts))
-    plain = x.head.astype(FLOAT64)
-    words = [jnp.where(jnp.isfinite(plain), head, plain), *tail]
+    words = [jnp.where(jnp.isfinite(x.head), head, x.head), *tail]
     return added(Words([rounded(word)], wide.count) for word in words)
 
 
@@ -48,15 +51,6 @@ def _square_of_gap(x: Words, centre: Words | None) -> Words:
         return Words([product(gap, gap)], 1)
     far = x if centre is None else x - centre
     return far * far
-
-
-def _squares(
-    parts: Sequence[Words], centres: Sequence[Words | None], mask: Array | None, over: Over
-) -> Words:
-    squares = list(map(_square_of_gap, parts, centres))
-    wide = squares[0].format
-    square = added(squares) if wide.count > 1 else Words([added(s.head for s in squares)], 1)
-    return total(square if mask is None else order.where(mask, square, 0), over, wide)
 
 
 def second_moment(
@@ -82,14 +76,19 @@ def second_moment(
         shift = over.max(highest(terms_of(p.head)[0].top for p in (*parts, *given)))
         shift = jnp.where(shift == NOTHING, 0, shift)
     inner = over.spread(shift) if isinstance(shift, Array) else shift
-    parts = [_widened(part, inner, wide) for part in parts]
-    centres: list[Words | None] = [_widened(part, inner, wide) for part in given]
-    if centre is None:
-        centres = [
-            None if count is None else total(part, over, wide, count).map(over.spread)
-            for part in parts
-        ]
-    value = _squares(parts, centres, mask, over)
+
+    def mean(part: Words) -> Words:
+        elements = Elements([part, inner], lambda part, shift: _widened(part, shift, wide).parts)
+        return real_total(elements, over, wide, count).map(over.spread)
+
+    def squares(parts: Any, given: Any, means: Any, mask: Any, shift: Any) -> Sequence[Array]:
+        centres = [_widened(part, shift, wide) for part in given] or means
+        each = list(map(_square_of_gap, (_widened(part, shift, wide) for part in parts), centres))
+        square = added(each) if wide.count > 1 else Words([added(s.head for s in each)], 1)
+        return (square if mask is None else order.where(mask, square, 0)).parts
+
+    means = [None if given or count is None else mean(part) for part in parts]
+    value = real_total(Elements([parts, given, means, mask, inner], squares), over, wide)
     if count is not None:
         value = per_degree_of_freedom(value, count, ddof)
     return unscaled(square_root(value) if root else value, shift * (1 if root else 2), format)

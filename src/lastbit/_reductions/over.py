@@ -1,4 +1,4 @@
-"""The axes of a reduction, and ways along them that neither copy nor gather the data."""
+"""The axes of a reduction."""
 
 import math
 from collections.abc import Callable, Hashable, Sequence
@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from lastbit._reductions.pieces import from_blocks, in_blocks, in_slabs
+
 LARGE = 1 << 14  # elements; below it, a lean or fast path costs more to compile than it saves
 GROUP = 16
 NOTHING = -(1 << 20)  # the largest of no exponents
-
-_CHUNK = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,14 @@ class Over:
     def spread(self, per_output: Array) -> Array:
         return jnp.expand_dims(per_output, self.axes)
 
+    def in_slabs(self, fun: Callable[..., Any], shape: Sequence[int], *trees: Any) -> Any:
+        """`fun(*trees)`, a reduction of arrays that broadcast to `shape`, in bounded memory."""
+        kept = [axis for axis in range(len(shape)) if axis not in self.axes]
+        if not kept:
+            return fun(*trees)
+        axis, outputs = max(kept, key=lambda i: shape[i]), [shape[i] for i in kept]
+        return in_slabs(fun, trees, [axis] * len(trees), outputs, kept.index(axis), self.devices)
+
     def across(self, x: Array, collective: Callable[..., Array] = lax.psum) -> Array:
         return collective(x, self.names, axis_index_groups=self.groups) if self.names else x
 
@@ -66,34 +74,3 @@ class Over:
             grouped = padded.reshape(*blocks.shape[: axis + 1], group, -1, *x.shape[axis + 1 :])
             x = lax.optimization_barrier(from_blocks(reduce(grouped, (axis + 1,)), axis))
         return reduce(x, self.axes)
-
-
-def in_blocks(x: Array, axis: int, devices: int) -> Array:
-    """`axis` as two, of which no sharding can split the second."""
-    blocks = math.gcd(x.shape[axis], devices)
-    return x.reshape(*x.shape[:axis], blocks, x.shape[axis] // blocks, *x.shape[axis + 1 :])
-
-
-def from_blocks(x: Array, axis: int) -> Array:
-    return lax.collapse(x, axis, axis + 2)
-
-
-def in_chunks(
-    step: Callable[..., Any],
-    initial: Any,
-    arrays: Sequence[Array],
-    axes: Sequence[int],
-    devices: int,
-) -> Any:
-    """`step(state, *pieces)` along one axis of each array, so that its scratch stays in cache."""
-    length = arrays[0].shape[axes[0]]
-    size = max(1, _CHUNK * length // max(1, *(x.size for x in arrays)))
-    if devices > 1 or length < 2 * size:  # each step would need a collective
-        return step(initial, *arrays)
-
-    def piece(state: Any, start: Any, size: int) -> Any:
-        pairs = zip(arrays, axes, strict=True)
-        return step(state, *(lax.dynamic_slice_in_dim(x, start, size, axis) for x, axis in pairs))
-
-    state = lax.fori_loop(0, length // size, lambda i, s: piece(s, i * size, size), initial)
-    return piece(state, length - length % size, length % size) if length % size else state

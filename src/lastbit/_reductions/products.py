@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from itertools import starmap
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,6 +10,8 @@ import numpy as np
 from jax import Array, lax
 
 from lastbit._formats import FLOAT64, is_complex
+from lastbit._reductions.elements import Elements
+from lastbit._reductions.estimate import quickly
 from lastbit._reductions.leading import Leading
 from lastbit._reductions.over import Over
 from lastbit._reductions.results import Summation, finish, summation
@@ -16,6 +19,8 @@ from lastbit._reductions.terms import Term, products, terms_of
 from lastbit._reductions.windows import Addends, Measure, added, carry_through, outline_if, span
 from lastbit._words import Format, Words
 from lastbit._words.container import make_complex
+from lastbit._words.error_free import product, rounded, to_bits, two_product_in_range
+from lastbit._words.subnormals import to_float64
 
 Bilinear = Callable[[Array, Array], Array]
 Pairs = Sequence[tuple[Words, Words]]
@@ -44,33 +49,56 @@ def contracted(a: Words, b: Words, numbers: Any, devices: int, format: Format) -
     has_matrices = all(math.prod(x.shape[i] for i in f) > 1 for x, f in ((a, a_free), (b, b_free)))
     if has_matrices or len(a.parts) * len(b.parts) > 4:
 
-        def product(x: Array, y: Array) -> Array:
+        def matrix_product(x: Array, y: Array) -> Array:
             return lax.dot_general(x, y, numbers, lax.Precision.HIGHEST)
 
-        return bilinear(product, a, b, math.prod(summed), devices, format)
+        return bilinear(matrix_product, a, b, math.prod(summed), devices, format)
     shape = [a.shape[i] for i in (*a_batch, *a_free)] + [b.shape[i] for i in b_free] + summed
     batch, own = len(a_batch), len(a_batch) + len(a_free)
     over = Over(tuple(range(len(shape) - len(summed), len(shape))), devices=devices)
 
-    def aligned(x: Words, order: Sequence[int], start: int, stop: int) -> list[Array]:
+    def aligned(x: Words, order: Sequence[int], start: int, stop: int) -> Words:
         places = (*range(batch), *range(start, stop), *over.axes)
         sizes = [n if i in places else 1 for i, n in enumerate(shape)]
-        return [w.transpose(order).reshape(sizes) for w in x.parts]
+        return x.map(lambda word: word.transpose(order).reshape(sizes))
 
     def addends(x: Words, y: Words) -> Addends:
-        left = aligned(x, (*a_batch, *a_free, *a_summed), batch, own)
-        right = aligned(y, (*b_batch, *b_free, *b_summed), own, own + len(b_free))
-
         def terms(*words: Array) -> list[Term]:
-            return products(terms_of(*words[: len(left)]), terms_of(*words[len(left) :]))
+            return products(terms_of(*words[: len(x.parts)]), terms_of(*words[len(x.parts) :]))
 
-        return Addends(left + right, over, terms)
+        return Addends([*x.parts, *y.parts], over, terms)
 
-    return _by_parts(a, b, format, lambda pairs: summation(*(addends(*pair) for pair in pairs)))
+    def sums(x: Words, y: Words) -> Words:
+        def exactly() -> Words:
+            return _by_parts(x, y, format, lambda pairs: summation(*starmap(addends, pairs)))
+
+        if (
+            x.is_complex
+            or y.is_complex
+            or is_complex(format.dtype)
+            or len(x.parts) + len(y.parts) > 2
+        ):
+            return exactly()
+        return quickly(Elements([x.head, y.head], _float_products), over, format, exactly)
+
+    left = aligned(a, (*a_batch, *a_free, *a_summed), batch, own)
+    right = aligned(b, (*b_batch, *b_free, *b_summed), own, own + len(b_free))
+    return over.in_slabs(sums, shape, left, right)
+
+
+def _float_products(a: Array, b: Array) -> Sequence[Array]:
+    """a · b exactly in float64 words, or NaN where their range is too small for that."""
+    if FLOAT64 not in (a.dtype, b.dtype):
+        return [product(to_float64(a), to_float64(b))]
+    a, b = jnp.broadcast_arrays(to_float64(a), to_float64(b))
+    head, tail = two_product_in_range(a, b)
+    is_zero = (to_bits(a) << 1 == 0) | (to_bits(b) << 1 == 0)
+    is_safe = jnp.minimum(jnp.minimum(abs(a), abs(b)), abs(head)) > 2.0**-900
+    return [jnp.where(is_safe | is_zero, head, np.nan), rounded(tail)]
 
 
 def bilinear(
-    product: Bilinear, a: Words, b: Words, count: int, devices: int, format: Format
+    multiply: Bilinear, a: Words, b: Words, count: int, devices: int, format: Format
 ) -> Words:
     """A map whose outputs each add up to `count` products, from the same map on digits.
 
@@ -89,7 +117,7 @@ def bilinear(
 
         def mapped(step: Array, left: Measure, right: Measure) -> Array:
             sides = zip(lefts, rights, strict=True)
-            return added(product(x.at(step).sum(left), y.at(step).sum(right)) for x, y in sides)
+            return added(multiply(x.at(step).sum(left), y.at(step).sum(right)) for x, y in sides)
 
         def digits(place: Array) -> Measure:
             return lambda term: term.digit(place, bits).astype(FLOAT64)
@@ -106,7 +134,7 @@ def bilinear(
         def head_outline(term: Term) -> Array:
             return term.outline if term.factors else jnp.zeros_like(term.outline)
 
-        shape = product(a.real.head.astype(FLOAT64), b.real.head.astype(FLOAT64)).shape
+        shape = multiply(a.real.head.astype(FLOAT64), b.real.head.astype(FLOAT64)).shape
         special = a_special | b_special
         outline = outline_if(special, lambda: mapped(special, head_outline, head_outline), shape)
 

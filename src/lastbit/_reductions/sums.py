@@ -1,4 +1,4 @@
-"""Exact sums over axes, running sums and scattered sums."""
+"""Exact sums over axes, and scattered sums."""
 
 import functools
 import math
@@ -11,10 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from lastbit._formats import FLOAT64, is_inexact
-from lastbit._reductions.estimate import estimate
+from lastbit._formats import FLOAT64
+from lastbit._reductions.elements import Elements
+from lastbit._reductions.estimate import quickly
 from lastbit._reductions.leading import Leading
-from lastbit._reductions.over import GROUP, LARGE, Over, from_blocks, in_blocks, in_chunks
+from lastbit._reductions.over import Over
+from lastbit._reductions.pieces import in_chunks, in_slabs
 from lastbit._reductions.results import Summation, by_parts, finish, summation
 from lastbit._reductions.terms import Term, from_integers
 from lastbit._reductions.windows import Addends, exact_sum, outline_if
@@ -26,36 +28,34 @@ _BINS, _PIECE = 4096, 26  # float64's signs and exponents, and half of its store
 
 def total(x: Words, over: Over, format: Format, divisor: Array | None = None) -> Words:
     """The sum over some axes, or its quotient by a count."""
-    return by_parts(functools.partial(_real_total, over=over, divisor=divisor), format, x)
+
+    def real_sum(format: Format, x: Words) -> Words:
+        return real_total(Elements(x.parts), over, format, divisor)
+
+    return by_parts(real_sum, format, x)
 
 
-def _real_total(format: Format, x: Words, *, over: Over, divisor: Array | None) -> Words:
-    size, length = math.prod(x.shape), x.shape[over.longest(x.shape)] if over.axes else 1
-    is_large = size >= LARGE and length >= GROUP * over.devices
-    simple = len(x.parts) == 1 and is_inexact(x.dtype)
-    local = replace(over, names=(), groups=None).count(x.shape)
-    in_bins = simple and x.dtype == FLOAT64 and 16 * _BINS <= local < 1 << (62 - _PIECE)
+def real_total(x: Elements, over: Over, format: Format, divisor: Array | None = None) -> Words:
+    dtypes, local = x.dtypes, replace(over, names=(), groups=None).count(x.shape)
+    in_bins = dtypes[0] == FLOAT64 and 16 * _BINS <= local * len(dtypes) < 1 << (62 - _PIECE)
     in_bins &= over.devices == 1  # or else whole tables would cross devices
 
     def exactly() -> Words:
-        sums = _binned(x.head, over) if in_bins else summation(Addends(x.parts, over))
-        return finish(sums, format, divisor)
+        return finish(_binned(x, over) if in_bins else summation(x.addends(over)), format, divisor)
 
-    if not (is_large and simple and format.count == 1):
-        return exactly()
-    value, is_sure = estimate(x.head, over, format.dtype, divisor)
-    if divisor is not None:
-        is_sure &= jnp.all(divisor > 0)
-    return lax.cond(is_sure, lambda: Words([value], 1), exactly)
+    return quickly(x, over, format, exactly, divisor)
 
 
-def _binned(x: Array, over: Over) -> Summation:
+def _binned(x: Elements, over: Over) -> Summation:
     """Float64 has 50 windows, so it is first added by sign and exponent (Neal's xsum, 2015)."""
     kept = [1 if i in over.axes else n for i, n in enumerate(x.shape)]
     rows = lax.iota(np.int32, math.prod(kept)).reshape(kept) * _BINS
 
-    def add(tables: Sequence[Array], chunk: Array) -> list[Array]:
-        bits, mask = to_bits(chunk), (1 << _PIECE) - 1
+    def add_all(tables: Sequence[Array], sources: Sequence[Any]) -> Sequence[Array]:
+        return functools.reduce(add, x.compute(*sources), tables)
+
+    def add(tables: Sequence[Array], word: Array) -> Sequence[Array]:
+        bits, mask = to_bits(word), (1 << _PIECE) - 1
         places = rows + ((bits >> 52).astype(np.int32) & (_BINS - 1))
         hidden = jnp.where(bits & (2047 << 52) == 0, 0, 1 << _PIECE)
         pieces = bits & mask, ((bits >> _PIECE) & mask) | hidden
@@ -63,7 +63,7 @@ def _binned(x: Array, over: Over) -> Summation:
         return [t.at[places].add(piece, **options) for t, piece in zip(tables, pieces, strict=True)]
 
     empty = [jnp.zeros(rows.size * _BINS, np.int64)] * 2
-    tables = in_chunks(add, empty, [x], [over.longest(x.shape)], over.devices)
+    tables = in_chunks(add_all, empty, [x.sources], [over.longest(x.shape)], over.devices)
     shape = tuple(n for i, n in enumerate(x.shape) if i not in over.axes)
     tables = [table.reshape(*shape, 2, _BINS // 2) for table in tables]
 
@@ -74,31 +74,12 @@ def _binned(x: Array, over: Over) -> Summation:
     signed = [table[..., 0, :] - table[..., 1, :] for table in tables]
     bins = Addends(signed, replace(over, axes=(len(shape),)), terms)
     special = over.across(jnp.count_nonzero(tables[1][..., -1])) > 0
-    outline = outline_if(special, lambda: Addends([x], over).sum(lambda t: t.outline), shape)
+    outline = outline_if(special, lambda: x.addends(over).sum(lambda t: t.outline), shape)
 
     def summed(more: Sequence[Addends]) -> tuple[Leading, Array]:
         return exact_sum([bins, *more])[0], outline
 
     return summed
-
-
-def running_total(x: Words, axis: int, reverse: bool, devices: int, format: Format) -> Words:
-    """Every prefix's sum. Only the totals of whole blocks cross devices."""
-
-    def prefixes(values: Array) -> Array:
-        blocks = in_blocks(values, axis, devices)
-        within = lax.cumsum(blocks, axis + 1, reverse)
-        if blocks.shape[axis] == 1:
-            return from_blocks(within, axis)
-        ranks = np.arange(blocks.shape[axis]) * (-1 if reverse else 1)
-        earlier = (ranks[:, None] < ranks).reshape(
-            ranks.shape * 2 + (1,) * (values.ndim - axis - 1)
-        )
-        totals = lax.reduce_sum(blocks, (axis + 1,))
-        before = jnp.where(earlier, jnp.expand_dims(totals, axis + 1), 0).sum(axis)
-        return from_blocks(within + jnp.expand_dims(before, axis + 1), axis)
-
-    return mapped_total(x, prefixes, x.shape[axis], Over(devices=devices), format)
 
 
 def mapped_total(
@@ -143,4 +124,18 @@ def scattered_total(
         terms = Addends(updates.parts, over, combine=combine, most=math.prod(indices.shape[:-1]))
         return finish(summation(terms, Addends(target.parts, over)), format)
 
-    return by_parts(real_sum, format, target, updates)
+    def whole(target: Words, updates: Words) -> Words:
+        return by_parts(real_sum, format, target, updates)
+
+    collapsed = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
+    windowed = (i for i in range(len(target.shape)) if i not in collapsed)
+    features = [
+        (own, theirs)
+        for own, theirs in zip(windowed, numbers.update_window_dims, strict=True)
+        if own not in numbers.scatter_dims_to_operand_dims
+        and target.shape[own] == updates.shape[theirs]
+    ]
+    if not features:
+        return whole(target, updates)
+    axes = max(features, key=lambda pair: target.shape[pair[0]])
+    return in_slabs(whole, [target, updates], axes, target.shape, axes[0], devices)

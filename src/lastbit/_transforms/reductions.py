@@ -13,7 +13,8 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from lastbit._formats import is_complex, is_inexact, precision, real_dtype
 from lastbit._formats.names import canonical
-from lastbit._transforms.accumulating import EXACT, Accumulating, accumulator_name
+from lastbit._transforms.accumulating import EXACT, PAIRS, Accumulating, accumulator_name
+from lastbit._transforms.norms import general_norm
 from lastbit._transforms.number import keeping_tails
 from lastbit._transforms.staging import extend
 from lastbit._transforms.statistic import Statistic
@@ -180,28 +181,30 @@ def _spread(kind: str, summary: str) -> Callable[..., Array]:
 var, std = _spread("var", "The variance"), _spread("std", "The standard deviation")
 
 
-def _norm(x: Any, *, ord: Any, axis: Any, names: Any, keepdims: bool) -> Array:
+def _norm(x: Any, *, ord: Any, axis: Any, names: Any, keepdims: bool, is_wide: bool) -> Array:
     x = jnp.asarray(x)
-    like = jax.eval_shape(lambda x: jnp.linalg.norm(x, ord, axis, keepdims), x)  # checks them
+    dtype = real_dtype(x.dtype) if is_inexact(x.dtype) else _as_in_jax("norm", x.dtype)
+    like = jax.eval_shape(  # checks the arguments
+        lambda x: jnp.linalg.norm(x.real.astype("float32"), ord, axis, keepdims), x
+    )
     axes = normalize_axis_tuple(range(x.ndim) if axis is None else axis, x.ndim)
     is_vector = len(axes) == 1
     if ord in (None, "fro", "f") or (ord == 2 and is_vector):
         return _statistic(x, kind="norm", axis=axes, names=names, keepdims=keepdims)
-    if ord not in (0, 1, -1, np.inf, -np.inf) or (ord == -1 and is_vector):
+    if ord == -2 and not is_vector:
         raise ValueError(
-            f"lastbit.norm has no exact method for ord={ord!r}. "
+            "lastbit.norm cannot promise the last bit of a smallest singular value (ord=-2). "
             "Use lastbit.doubledouble(jnp.linalg.norm, static_argnums=(1, 2, 3))."
         )
-    if names and not (ord == 1 and is_vector):
+    if names and (ord in (0, np.inf, -np.inf) or not is_vector):
         raise ValueError(f"axis_name needs a norm that is a sum, and ord={ord!r} is none.")
+    if ord not in (0, 1, -1, np.inf, -np.inf) or (ord == -1 and is_vector):
+        floats = x if is_inexact(x.dtype) else x.astype(dtype)
+        return general_norm(floats, ord, axes, names, is_wide).reshape(like.shape)
     if is_vector and ord != 1:
         return jnp.linalg.norm(x, ord, axis, keepdims)
     summed = axes[0] if abs(ord) == 1 else axes[1]
-    sizes = (
-        _statistic(x, kind="norm", axis=())
-        if is_complex(x.dtype)
-        else jnp.abs(x.astype(like.dtype))
-    )
+    sizes = _statistic(x, kind="norm", axis=()) if is_complex(x.dtype) else jnp.abs(x.astype(dtype))
     result = _statistic(sizes, kind="sum", axis=(summed,), names=names, keepdims=True)
     if not is_vector:
         result = jnp.max(result, axes, initial=0) if ord > 0 else jnp.min(result, axes)
@@ -219,11 +222,12 @@ def norm(
 ) -> Array:
     """The norm, within an ulp and with no overflow on the way.
 
-    The arguments are those of `jax.numpy.linalg.norm` and `lastbit.sum`. An `ord` that needs
-    powers or singular values is refused.
+    The arguments are those of `jax.numpy.linalg.norm` and `lastbit.sum`. A matrix's `ord=-2`
+    is refused.
     """
     options = {"axis": _axes(axis), "names": _names(axis_name), "keepdims": keepdims}
-    return _run(_norm, accumulate, x, ord=ord, **options)
+    is_wide = accumulate is None or accumulator_name(accumulate) in (EXACT, PAIRS)
+    return _run(_norm, accumulate, x, ord=ord, is_wide=is_wide, **options)
 
 
 def _cumsum(x: Any, *, axis: int | None, dtype: Any, cast_first: bool = False) -> Array:

@@ -11,7 +11,7 @@ from jax import Array, lax
 from lastbit._interpreter.arithmetic import Call, Rule, Value
 from lastbit._interpreter.sites import Site
 from lastbit._interpreter.walk import CARRIER_NAME
-from lastbit._reductions import moments, products, sums
+from lastbit._reductions import moments, products, scans, sums
 from lastbit._reductions.over import Over
 from lastbit._transforms.statistic import Statistic, statistic_p
 from lastbit._words import Words
@@ -22,8 +22,8 @@ def _over(call: Call, axes: Sequence[Any]) -> Over:
 
 
 def _sum(call: Call) -> Sequence[Value]:
-    over = _over(call, call.params["axes"])
-    return [sums.total(call.operands[0], over, *call.out_formats)]
+    (x,), over = call.operands, _over(call, call.params["axes"])
+    return [over.in_slabs(lambda x: sums.total(x, over, *call.out_formats), x.shape, x)]
 
 
 def _reduce_scatter(call: Call) -> Sequence[Value]:
@@ -47,7 +47,7 @@ def _window_sum(call: Call) -> Sequence[Value]:
 def _cumsum(call: Call) -> Sequence[Value]:
     axis, reverse = call.params["axis"], call.params["reverse"]
     return [
-        sums.running_total(call.operands[0], axis, reverse, call.run.devices, *call.out_formats)
+        scans.running_total(call.operands[0], axis, reverse, call.run.devices, *call.out_formats)
     ]
 
 
@@ -90,12 +90,15 @@ def _statistic(call: Call) -> Sequence[Value]:
     of: Statistic = call.params["of"]
     (x, mask, centre), (format,) = of.unpack(call.operands), call.out_formats
     x, over = x if isinstance(x, Words) else Words([x], 1), _over(call, of.axes)
-    count = None if of.kind in ("sum", "norm") else count_of(x, mask, over)
-    if of.kind in ("sum", "mean"):
-        return [sums.total(x, over, format, count)]
-    root = of.kind != "var"
-    options: Any = {"mask": mask, "centre": centre, "count": count, "ddof": of.ddof, "root": root}
-    return [moments.second_moment(x, over, format, **options)]
+
+    def statistic(x: Words, mask: Array | None, centre: Words | None) -> Words:
+        count = None if of.kind in ("sum", "norm") else count_of(x, mask, over)
+        if of.kind in ("sum", "mean"):
+            return sums.total(x, over, format, count)
+        options: Any = {"mask": mask, "centre": centre, "count": count, "ddof": of.ddof}
+        return moments.second_moment(x, over, format, root=of.kind != "var", **options)
+
+    return [over.in_slabs(statistic, x.shape, x, mask, centre)]
 
 
 EXACT_SUMS: dict[str, Callable[[Call], Sequence[Value]]] = {

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from lastbit._interpreter.arithmetic import Call, Value
-from lastbit._reductions.over import in_blocks
+from lastbit._reductions.pieces import in_blocks
 from lastbit._transforms.rules.table import as_floats, computes, rule, stored, widened
 from lastbit._words import Words, arithmetic, order
 from lastbit._words.container import move

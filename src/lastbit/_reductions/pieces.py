@@ -1,0 +1,120 @@
+"""Ways along an axis that neither copy nor gather the data."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from lastbit import _compat
+from lastbit._words.error_free import from_bits, to_bits
+
+_CHUNK = 1 << 16  # elements whose scratch stays in cache
+_OUTPUT_BYTES = 800  # of scratch for an output, at most
+_LEAST_SLAB = 1 << 12  # outputs
+
+
+def in_blocks(x: Array, axis: int, devices: int) -> Array:
+    """`axis` as two, of which no sharding can split the second."""
+    blocks = math.gcd(x.shape[axis], devices)
+    return x.reshape(*x.shape[:axis], blocks, x.shape[axis] // blocks, *x.shape[axis + 1 :])
+
+
+def from_blocks(x: Array, axis: int) -> Array:
+    return lax.collapse(x, axis, axis + 2)
+
+
+def movable(x: Array) -> Array:
+    """`x`, or its bits if XLA would convert the whole of it to move a part."""
+    return to_bits(x) if _compat.is_widened_to_move(x.dtype) else x
+
+
+def along(cut: Callable[[Array], Array], tree: Any, axis: int) -> Any:
+    """`cut` of each array that is not merely broadcast along `axis`."""
+
+    def piece(x: Array) -> Array:
+        if not jnp.ndim(x) or x.shape[axis] == 1:
+            return x
+        return from_bits(cut(movable(x)), x.dtype)
+
+    return jax.tree.map(piece, tree)
+
+
+def in_chunks(
+    step: Callable[..., Any],
+    initial: Any,
+    trees: Sequence[Any],
+    axes: Sequence[int],
+    devices: int,
+) -> Any:
+    """`step(state, *pieces)` along one axis of each tree, so that its scratch stays in cache."""
+    length = jax.tree.leaves(trees)[0].shape[axes[0]]
+    size = max(1, _CHUNK * length // max(1, *map(jnp.size, jax.tree.leaves(trees))))
+    if devices > 1 or length < 2 * size:  # each step would need a collective
+        return step(initial, *trees)
+
+    def piece(state: Any, start: Any, size: int) -> Any:
+        def cut(tree: Any, axis: int) -> Any:
+            return along(lambda x: lax.dynamic_slice_in_dim(x, start, size, axis), tree, axis)
+
+        return step(state, *map(cut, trees, axes))
+
+    state = lax.fori_loop(0, length // size, lambda i, s: piece(s, i * size, size), initial)
+    return piece(state, length - length % size, length % size) if length % size else state
+
+
+def slab_length(length: int, outputs: int, inputs: Any, blocks: int = 1) -> int:
+    """How much of an axis to take at a time, for the outputs' scratch to be about the inputs' size.
+
+    It is `length` if that needs no loop.
+    """
+    size = sum(jnp.size(x) * jnp.result_type(x).itemsize for x in jax.tree.leaves(inputs))
+    at_once = max(_LEAST_SLAB * blocks, size // _OUTPUT_BYTES)
+    return max(1, length * at_once // outputs) if outputs > 2 * at_once else length
+
+
+def in_slabs(
+    fun: Callable[..., Any],
+    trees: Sequence[Any],
+    axes: Sequence[int],
+    shape: Sequence[int],
+    axis: int,
+    devices: int,
+) -> Any:
+    """`fun(*trees)`, whose result has `shape`, and is independent along `axis`, as are the trees'.
+
+    An exact sum keeps some words for each output, so many outputs are made a few at a time.
+    """
+    blocks = math.gcd(shape[axis], devices)
+    length = shape[axis] // blocks
+    size = slab_length(length, math.prod(shape), trees, blocks)
+    if size == length:
+        return fun(*trees)
+
+    def slab(start: Any) -> Any:
+        def cut(tree: Any, own: int) -> Any:
+            def piece(x: Array) -> Array:
+                x = lax.dynamic_slice_in_dim(in_blocks(x, own, blocks), start, size, own + 1)
+                return from_blocks(x, own)
+
+            return along(piece, tree, own)
+
+        return fun(*map(cut, trees, axes))
+
+    def step(i: Array, results: Any) -> Any:
+        def put(whole: Array, part: Array) -> Array:
+            return lax.dynamic_update_slice_in_dim(
+                whole, in_blocks(movable(part), axis, blocks), at, axis + 1
+            )
+
+        at = jnp.minimum(i * size, length - size)  # the last slab overlaps the one before
+        return jax.tree.map(put, results, slab(at))
+
+    like = jax.eval_shape(slab, 0)
+    empty = jax.tree.map(
+        lambda x: in_blocks(movable(jnp.zeros(shape, x.dtype)), axis, blocks), like
+    )
+    results = lax.fori_loop(0, -(length // -size), step, empty)
+    return jax.tree.map(lambda x, y: from_bits(from_blocks(x, axis), y.dtype), results, like)

@@ -1,0 +1,116 @@
+"""Exact running sums."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from lastbit._formats import FLOAT32
+from lastbit._formats.names import at_least
+from lastbit._reductions.over import Over
+from lastbit._reductions.pieces import along, from_blocks, in_blocks, in_slabs, movable, slab_length
+from lastbit._reductions.results import by_parts, finish, summation
+from lastbit._reductions.terms import OUTLINE, Term, from_integers
+from lastbit._reductions.windows import Addends, outline_if, span, window_bits
+from lastbit._words import Format, Words
+from lastbit._words.error_free import from_bits
+
+
+def running_total(x: Words, axis: int, reverse: bool, devices: int, format: Format) -> Words:
+    """Every prefix's sum. Only the totals of whole blocks cross devices."""
+
+    def whole(x: Words) -> Words:
+        def real_sum(format: Format, x: Words) -> Words:
+            length = x.shape[axis]
+            size = slab_length(length, math.prod(x.shape), x)
+            if devices == 1 and size < length:
+                return _with_carries(x, axis, reverse, size, format)
+            return finish(summation(_prefixes(x.parts, axis, reverse, devices)), format)
+
+        return by_parts(real_sum, format, x)
+
+    # Cut another axis if a carry for each of its places would be large.
+    other = max(range(len(x.shape)), key=lambda i: x.shape[i] * (i != axis))
+    if other == axis or (devices == 1 and x.shape[axis] >= 4096):
+        return whole(x)
+    return in_slabs(whole, [x], [other], x.shape, other, devices)
+
+
+def _prefixes(words: Sequence[Array], axis: int, reverse: bool, devices: int) -> Addends:
+    def combine(values: Any, *words: Array) -> Array:
+        blocks = in_blocks(values(*words), axis, devices)
+        within = lax.cumsum(blocks, axis + 1, reverse)
+        if blocks.shape[axis] == 1:
+            return from_blocks(within, axis)
+        ranks = np.arange(blocks.shape[axis]) * (-1 if reverse else 1)
+        earlier = (ranks[:, None] < ranks).reshape(
+            ranks.shape * 2 + (1,) * (blocks.ndim - axis - 2)
+        )
+        totals = lax.reduce_sum(blocks, (axis + 1,))
+        before = jnp.where(earlier, jnp.expand_dims(totals, axis + 1), 0).sum(axis)
+        return from_blocks(within + jnp.expand_dims(before, axis + 1), axis)
+
+    return Addends(words, Over(devices=devices), combine=combine, most=words[0].shape[axis])
+
+
+def _with_carries(x: Words, axis: int, reverse: bool, size: int, format: Format) -> Words:
+    """`size` places at a time. The sum so far is a digit for each window, and an outline."""
+    length, over, info = x.shape[axis], Over((axis,)), jnp.finfo(at_least(x.dtype, FLOAT32))
+    bits = window_bits(Addends(x.parts, over).count)
+    low, high, special = span([Addends(x.parts, over)])
+    windows = (info.maxexp - info.minexp + info.nmant) // bits + 2
+
+    def across(n: int) -> tuple[int, ...]:
+        return (*x.shape[:axis], n, *x.shape[axis + 1 :])
+
+    def places(n: int) -> Array:
+        return lax.broadcasted_iota(np.int64, across(n), axis)
+
+    def carried(digits: Array) -> list[Term]:
+        return [from_integers(digits, low + places(windows) * bits)]
+
+    def total(values: Any, digits: Array) -> Array:
+        return over.spread(over.sum(values(digits)))
+
+    def step(i: Array, state: tuple[Words, Array, Array]) -> tuple[Words, Array, Array]:
+        results, digits, outline = state
+        start = jnp.minimum(i * size, length - size)  # the last slab overlaps the one before
+        is_new = start + (size - 1 - places(size) if reverse else places(size)) >= i * size
+        start = length - size - start if reverse else start
+
+        def cut(word: Array) -> Array:
+            return lax.dynamic_slice_in_dim(word, start, size, axis)
+
+        def put(whole: Array, part: Array) -> Array:
+            merged = jnp.where(is_new, movable(part), cut(whole))
+            return lax.dynamic_update_slice_in_dim(whole, merged, start, axis)
+
+        words = [
+            jnp.where(is_new, word, jnp.zeros_like(word)) for word in along(cut, x.parts, axis)
+        ]
+        before = Addends([digits], over, carried, total, windows), Addends([outline], Over())
+        part = finish(summation(_prefixes(words, axis, reverse, 1), *before), format)
+        own = Addends(words, over)
+
+        def add(window: Array, digits: Array) -> Array:
+            digit = own.at(window).sum(lambda term: term.digit(low + window * bits, bits))
+            return digits + jnp.where(places(windows) == window, over.spread(digit), 0)
+
+        digits = lax.fori_loop(0, -((high - low) // -bits), add, digits)
+        shape = jax.eval_shape(over.sum, digits).shape
+        outline += over.spread(outline_if(special, lambda: own.sum(lambda t: t.outline), shape))
+        padded = Words(part.padded(), part.count)
+        return (
+            jax.tree.map(put, results, padded),
+            digits,
+            jnp.where(jnp.isfinite(outline), 0, outline),
+        )
+
+    empty = Words([movable(jnp.zeros(x.shape, format.dtype))] * format.count, format.count)
+    start = empty, jnp.zeros(across(windows), np.int64), jnp.zeros(across(1), OUTLINE)
+    results: Words = lax.fori_loop(0, -(length // -size), step, start)[0]
+    return results.map(lambda word: from_bits(word, format.dtype))
