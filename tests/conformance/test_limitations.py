@@ -80,6 +80,7 @@ def test_apply(read, action, status, ulps, expected):
         (f"{ENTRY}max_ulps = nan", "'max_ulps' should be finite"),
         (f"{ENTRY}max_ulps = true", "'max_ulps' should be finite"),
         (f"{ENTRY}skip = true\ngroup = []", "'group' should be a name"),
+        (f"{ENTRY}skip = true\ndtype = 'flaot32'", "no dtype matches 'flaot32'.*float32"),
         (f"{ENTRY}skip = true\nparams = {{ shape = [2] }}", "'shape' should be a string"),
         ("[[limitation]]\nreason = 'x'\nskip = true", "lacks 'backend'"),
         ("[[limitation]]\nbackend = 'x'\nskip = true", "needs a 'reason'"),

@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import fnmatch
 import math
 import os
 import tomllib
@@ -10,12 +11,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import jax.numpy as jnp
+
 from lastbit.conformance._cases import BAD, UNTRACEABLE, Case, Matcher, Outcome
 
 VERSION = 1
 _PATTERNS = ("suite", "group", "dtype", "name")
 _ACTIONS = ("skip", "expect_failure", "max_ulps")
 _KEYS = ("backend", "reason", *_PATTERNS, "params", *_ACTIONS)
+_DTYPES = sorted({x.dtype.name for x in vars(jnp).values() if isinstance(x, type(jnp.float32))})
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,6 +107,11 @@ def _entry(table: dict[str, Any], where: str) -> Limitation:
             f"and has {' and '.join(actions) or 'none'}."
         )
     patterns = {key: _strings(table, key, where) for key in _PATTERNS if key in table}
+    for pattern in patterns.get("dtype", ()):
+        if not fnmatch.filter(_DTYPES, pattern):
+            raise ValueError(
+                f"{where}: no dtype matches {pattern!r}. The choices are {', '.join(_DTYPES)}."
+            )
     matcher = Matcher(**patterns, params=_params(table.get("params", {}), where))
     backends = _strings(table, "backend", where)
     return Limitation(backends, reason.strip(), matcher, **actions, source=where)
