@@ -150,6 +150,54 @@ def scoped(a):
     return jnp.sum(inner @ a)
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn"])
+def test_a_loop_saves_narrow_factors_and_gives_the_same_gradient(dtype):
+    def layer(x, w):
+        return jax.nn.relu(x @ w), None
+
+    def stack(weights, x):
+        return jnp.max(lax.scan(layer, x, weights)[0])
+
+    def unrolled(weights, x):
+        for w in weights:
+            x, _ = layer(x, w)
+        return jnp.max(x)
+
+    policy, weights = lb.Policy(compute=dtype), np.stack([A, B] * 8) / 3
+    x = RNG.standard_normal((512, 16), np.float32)
+    expected = jax.jit(jax.grad(lb.with_policy(unrolled, policy)))(weights, x)
+    plain = jax.jit(jax.grad(stack)).lower(weights, x).compile().memory_analysis()
+    for step in (jax.grad(lb.with_policy(stack, policy)), lb.with_policy(jax.grad(stack), policy)):
+        compiled = jax.jit(step).lower(weights, x).compile()
+        np.testing.assert_array_equal(compiled(weights, x), expected)
+        assert compiled.memory_analysis().temp_size_in_bytes < 0.75 * plain.temp_size_in_bytes
+    in_pairs = lb.doubledouble(jax.grad(lb.with_policy(stack, policy)))(weights[:2], x)
+    np.testing.assert_allclose(in_pairs, jax.grad(stack)(weights[:2], x), rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("is_differentiated", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_an_audit_blames_a_line_inside_a_policy(is_differentiated):
+    def model(x, w):
+        x = jnp.tanh(x)
+        y = x @ w
+        return jnp.sum(jnp.exp(y / 8))
+
+    fun = lb.with_policy(model, lb.Policy(compute="bfloat16"))
+    report = lb.audit(jax.grad(fun) if is_differentiated else fun)(A, B)
+    found = {(finding.source, finding.kind, finding.dtype) for finding in report.findings}
+    assert found == {("y = x @ w", "narrowing cast", "bfloat16")}
+
+
+@pytest.mark.slow
+def test_an_audit_blames_a_line_inside_an_upcast():
+    def growth(x):
+        x = x / 4096
+        return jnp.log(1 + x * x)
+
+    (finding,) = lb.audit(lb.upcast(growth))(jnp.bfloat16(1.3)).findings
+    assert (finding.source, finding.dtype) == ("return jnp.log(1 + x * x)", "float32")
+
+
 @pytest.mark.parametrize("scope", ["block", "model/block"])
 def test_a_policy_keeps_to_its_scope(scope):
     policy = lb.Policy(compute="float16", scope=scope)

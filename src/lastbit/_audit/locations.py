@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import jax
+from jax.extend.core import jaxprs_in_params
 
 from lastbit._audit.findings import Location
-from lastbit._interpreter.sites import Site, is_library_file
+from lastbit._interpreter.sites import Site, is_library_file, sites_of
 
 _UNKNOWN = Location("<unknown>", 0, "")
 _JAX = str(Path(jax.__file__).parent)
@@ -45,7 +46,9 @@ def _location(frame: Any) -> Location:
 
 
 def locate(site: Site) -> Location:
-    frame = site.user_frame()
+    """A transformed function that no line of the user's calls is placed at its own first line."""
+    inside = (s for jaxpr in jaxprs_in_params(site.params) for s in sites_of(jaxpr, site))
+    frame = site.user_frame() or next(filter(None, map(Site.user_frame, inside)), None)
     return _location(frame) if frame else _UNKNOWN
 
 

@@ -40,6 +40,8 @@ class Arithmetic(abc.ABC):
 
     # Whether a value may be held in another format than that of its dtype.
     mixes: ClassVar[bool] = False
+    # Whether it follows a nested arithmetic that `is_observable` site by site.
+    observes: ClassVar[bool] = False
 
     @abc.abstractmethod
     def format(self, dtype: np.dtype) -> Format:
@@ -69,12 +71,27 @@ class Arithmetic(abc.ABC):
         """How a float is kept for the backward pass."""
         return self.format(dtype)
 
+    def narrow_dtype(self, site: Site) -> np.dtype | None:
+        """What `site` casts its operands to, if that is narrower than they were traced."""
+        return None
+
+    def factor_format(self) -> Format | None:
+        """What `as_factor` gives: all that a site with a `narrow_dtype` reads of a value."""
+        return None
+
+    def as_factor(self, value: Value) -> Value:
+        return value
+
     def has_x64(self) -> bool:
         """Whether its kernels may use 64-bit types where the user's program does not."""
         return True
 
     def is_idle(self, jaxpr: Any) -> bool:
         """Whether `jaxpr` would run just as in plain JAX."""
+        return False
+
+    def is_observable(self) -> bool:
+        """Whether one float64 word holds each of its values, so that an audit can follow them."""
         return False
 
     def settled(self, value: Value, aval: Any) -> Value:
@@ -131,6 +148,7 @@ class Run:
     warned: set[str] = field(default_factory=set)
     expansions: dict[int, Any] = field(default_factory=dict)  # by the equation's id
     formats: dict[Any, Any] = field(default_factory=dict)  # of loops and branches that mix them
+    factors: dict[Any, list[bool]] = field(default_factory=dict)  # of `stacked_factors`
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from jax.interpreters import mlir
 from lastbit import _compat
 from lastbit._interpreter.arithmetic import Arithmetic, Run, has_float_dtype, leave
 from lastbit._interpreter.constants import is_folded_wider
+from lastbit._interpreter.factors import stacked_factors
 from lastbit._interpreter.layout import Layout, flatten, group, spread
 from lastbit._interpreter.walk import CARRIER_NAME, interpret
 from lastbit._words.container import from_leaves, to_leaves
@@ -91,9 +92,9 @@ def _interpreted(
                 group(arrays, inputs), inputs, jaxpr.in_avals, strict=True
             )
         ]
-        results = interpret(
-            _compat.without_refs(jaxpr, x64), operands, arithmetic, Run(x64, devices)
-        )
+        pure = _compat.without_refs(jaxpr, x64)
+        run = Run(x64, devices, factors=stacked_factors(pure, arithmetic))
+        results = interpret(pure, operands, arithmetic, run)
         return flatten(
             to_leaves(convert(result, format)) if format else [leave(result, aval)]
             for result, format, aval in zip(results, outputs, jaxpr.out_avals, strict=True)

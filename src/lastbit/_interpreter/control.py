@@ -87,6 +87,9 @@ def _scan(call: Call) -> Sequence[Value]:
         carry, outputs = _split(results, len(initial))
         carry = held_in(carry, formats)
         outputs = list(map(arithmetic.settled, outputs, site.out_avals[len(carry) :]))
+        if factors := call.run.factors.get(site.key):
+            pairs = zip(outputs, factors, strict=True)
+            outputs = [arithmetic.as_factor(x) if is_factor else x for x, is_factor in pairs]
         return (carry, observer.after_step(notes, carry, site.out_avals)), outputs
 
     # Unrolling copies of a body that is many times the user's size only slows the compiler.

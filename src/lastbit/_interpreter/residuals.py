@@ -6,11 +6,14 @@ from typing import Any
 
 import jax
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 from jax.extend import core
 
 from lastbit import _compat
+from lastbit._formats import FLOAT32
 from lastbit._interpreter.arithmetic import Arithmetic, has_float_dtype
 from lastbit._interpreter.control import inlined_body
+from lastbit._interpreter.factors import RESTORED, SAVED, factor_inputs
 from lastbit._interpreter.layout import Layout, where
 from lastbit._interpreter.movement import IDENTITIES, MOVES
 from lastbit._words import Format
@@ -76,6 +79,17 @@ def _idle_casts(jaxpr: _compat.Jaxpr, arithmetic: Arithmetic) -> dict[int, Any]:
     }
 
 
+def _named(values: Sequence[Any], flags: Sequence[bool], name: str) -> list[Any]:
+    return [checkpoint_name(x, name) if flag else x for x, flag in zip(values, flags, strict=True)]
+
+
+def _saving_factors(jaxpr: _compat.Jaxpr, flags: Sequence[bool]) -> _compat.Jaxpr:
+    def saving(*operands: Any) -> list[Any]:
+        return _named(core.jaxpr_as_fun(jaxpr)(*operands), flags, SAVED)
+
+    return _compat.trace(saving, jaxpr.in_avals) if any(flags) else jaxpr
+
+
 @_compat.weakref_lru_cache
 def split(
     jaxpr: _compat.Jaxpr,
@@ -115,7 +129,13 @@ def split(
         residual_layout += [format] * store
         kept.append(store)
 
-    known = _compat.without_dead_code(known, kept)
+    is_factor = [
+        flag and store and aval.dtype == FLOAT32
+        for flag, store, aval in zip(
+            factor_inputs(later, arithmetic), kept[first:], avals, strict=False
+        )
+    ]
+    known = _compat.without_dead_code(_saving_factors(known, [False] * first + is_factor), kept)
     passed = tuple(sorted({i for source in sources for i in source}))
 
     def resumed(*operands: Any) -> Sequence[Any]:
@@ -127,6 +147,7 @@ def split(
             return _stand_in(*map(values.get, source)) if source[1:] else values[source[0]]
 
         residuals = [residual(*item) for item in enumerate(sources, first)]
+        residuals = _named(residuals, is_factor, RESTORED)
         results: Sequence[Any] = core.jaxpr_as_fun(later)(*residuals, *operands[len(passed) :])
         return results
 

@@ -8,7 +8,7 @@ import jax
 from jax.extend.core import Literal
 
 from lastbit import _compat
-from lastbit._interpreter import movement
+from lastbit._interpreter import factors, movement
 from lastbit._interpreter.arithmetic import Arithmetic, Call, Run, Value, has_float_dtype
 from lastbit._interpreter.control import CONTROL, inlined_body
 from lastbit._interpreter.errors import UnsupportedPrimitiveError
@@ -57,6 +57,8 @@ def interpret(
 
 def _run(call: Call) -> Sequence[Value]:
     site, name, arithmetic = call.site, call.site.name, call.arithmetic
+    if arithmetic.observes and (body := observable_body(site.equation)) is not None:
+        return call.interpret(body, call.operands)
     if name == CARRIER_NAME:
         return arithmetic.at_site(call, run_nested)
     if is_sampler(site):
@@ -66,6 +68,11 @@ def _run(call: Call) -> Sequence[Value]:
         return arithmetic.at_site(call, functools.partial(_compute, function=function))
     if name in CONTROL:
         return CONTROL[name](call)
+    if factors.marker(site) and (format := arithmetic.factor_format()):
+        # A restored factor is narrow already, and a bare cast cancels the one that widened it.
+        (x,) = call.operands
+        is_saved = factors.marker(site) == factors.SAVED
+        return [arithmetic.as_factor(x) if is_saved else Words([x.head.astype(format.dtype)], 1)]
     if name in movement.IDENTITIES:
         return call.operands
     if name in CALLBACKS:
@@ -90,6 +97,15 @@ def _compute(call: Call, function: str | None = None) -> Sequence[Value]:
         return results
     body = function and (inlined_body(call.site.equation) or expansion(call))
     return call.interpret(body, call.operands) if body else call.arithmetic.unsupported(call)
+
+
+def observable_body(equation: _compat.Equation) -> _compat.Jaxpr | None:
+    """The program of a transformed function whose sites can be run one at a time."""
+    params = equation.params
+    if equation.primitive.name != CARRIER_NAME or not params["arithmetic"].is_observable():
+        return None
+    formats = filter(None, params["inputs"] + params["outputs"])
+    return params["jaxpr"] if all(format.count == 1 for format in formats) else None
 
 
 def is_sampler(site: Site) -> bool:

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from lastbit import _compat
-from lastbit._words.error_free import from_bits, to_bits
+from lastbit._words.error_free import from_bits
+from lastbit._words.loops import movable
 
 _CHUNK = 1 << 16  # elements whose scratch stays in cache
 _OUTPUT_BYTES = 800  # of scratch for an output, at most
@@ -24,11 +24,6 @@ def in_blocks(x: Array, axis: int, devices: int) -> Array:
 
 def from_blocks(x: Array, axis: int) -> Array:
     return lax.collapse(x, axis, axis + 2)
-
-
-def movable(x: Array) -> Array:
-    """`x`, or its bits if XLA would convert the whole of it to move a part."""
-    return to_bits(x) if _compat.is_widened_to_move(x.dtype) else x
 
 
 def along(cut: Callable[[Array], Array], tree: Any, axis: int) -> Any:

@@ -12,12 +12,13 @@ from jax import Array, lax
 from lastbit._formats import FLOAT32
 from lastbit._formats.names import at_least
 from lastbit._reductions.over import Over
-from lastbit._reductions.pieces import along, from_blocks, in_blocks, in_slabs, movable, slab_length
+from lastbit._reductions.pieces import along, from_blocks, in_blocks, in_slabs, slab_length
 from lastbit._reductions.results import by_parts, finish, summation
 from lastbit._reductions.terms import OUTLINE, Term, from_integers
 from lastbit._reductions.windows import Addends, outline_if, span, window_bits
 from lastbit._words import Format, Words
 from lastbit._words.error_free import from_bits
+from lastbit._words.loops import movable
 
 
 def running_total(x: Words, axis: int, reverse: bool, devices: int, format: Format) -> Words:

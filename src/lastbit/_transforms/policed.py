@@ -23,7 +23,9 @@ from lastbit._transforms.statistic import statistic_p
 from lastbit._transforms.widened import Widened
 from lastbit._words import Format, Words
 from lastbit._words.convert import convert, working_format
-from lastbit._words.error_free import exponent, power_of_two
+from lastbit._words.error_free import exponent, from_bits, power_of_two, to_bits
+
+_BFLOAT16 = np.dtype(jnp.bfloat16)
 
 # These have no exact rule: their few terms, or their running total, are held wider.
 _HELD_WIDE = frozenset({"add_any", "select_and_scatter_add"})
@@ -155,6 +157,33 @@ class Policed(Arithmetic):
     def is_idle(self, jaxpr: Any) -> bool:
         sites = sites_of(jaxpr)
         return self.base == Plain() and not any(self.change(s) or may_hide_sites(s) for s in sites)
+
+    @property
+    def _compute(self) -> np.dtype | None:
+        """The dtype of all the narrow factors, if they have one, and the other floats are JAX's."""
+        dtypes = {jnp.dtype(policy.compute) for policy in self.policies if policy.compute}
+        return dtypes.pop() if len(dtypes) == 1 and self.base == Plain() else None
+
+    def narrow_dtype(self, site: Site) -> np.dtype | None:
+        return self.change(site).compute
+
+    def factor_format(self) -> Format | None:
+        if self._compute is None or self._compute.itemsize > 2:
+            return None
+        return Format(self._compute if self._compute.itemsize == 2 else _BFLOAT16, 1)
+
+    def as_factor(self, value: Value) -> Value:
+        format = self.factor_format()
+        if format is None or value.dtype != FLOAT32:
+            return value
+        if format.dtype == self._compute:
+            return convert(value, format)
+        # A float8's scale is not known yet. Rounded to odd, a bfloat16 gives the same float8.
+        bits = to_bits(value.head)
+        return Words([from_bits(((bits >> 16) | (bits << 16 != 0)).astype(np.int16), _BFLOAT16)], 1)
+
+    def is_observable(self) -> bool:
+        return self.base == Plain() or self.base.is_observable()
 
     def format(self, dtype: np.dtype) -> Format:
         return self.base.format(dtype)

@@ -28,6 +28,9 @@ class Widened(Arithmetic):
     def format(self, dtype: np.dtype) -> Format:
         return Format(at_least(np.dtype(dtype), self.floor), self.words)
 
+    def is_observable(self) -> bool:
+        return self.words == 1
+
     def enter(self, array: Any) -> Value:
         if self.words > 1 or not has_float_dtype(array):
             return super().enter(array)

@@ -117,6 +117,9 @@ class Planned(Plain):
     def is_idle(self, jaxpr: Any) -> bool:
         return not self.ways
 
+    def is_observable(self) -> bool:
+        return all(WIDE[way].format(FLOAT32).count == 1 for way in self.ways if way in WIDE)
+
     def is_exact(self, site: Site) -> bool:
         return way_of(site) == ADD_IN + EXACT
 
@@ -136,12 +139,16 @@ class Planned(Plain):
                 return super().constant(value, aval)
         return wide[-1].constant(value, aval)
 
+    def narrow_dtype(self, site: Site) -> np.dtype | None:
+        if not (way := way_of(site)).startswith(NARROW_TO):
+            return None
+        dtype = jnp.dtype(way.removeprefix(NARROW_TO))
+        return dtype if can_run_narrow(site, dtype) else None
+
     def at_site(self, call: Call, compute: Callable[[Call], Sequence[Value]]) -> Sequence[Value]:
         site, way = call.site, way_of(call.site)
-        if way.startswith(NARROW_TO) and can_run_narrow(
-            site, jnp.dtype(way.removeprefix(NARROW_TO))
-        ):
-            return _narrow(jnp.dtype(way.removeprefix(NARROW_TO)), call)
+        if (dtype := self.narrow_dtype(site)) is not None:
+            return _narrow(dtype, call)
         arithmetic = WIDE.get(way, Plain())
         operands = [
             _held(x, aval, arithmetic) for x, aval in zip(call.operands, site.in_avals, strict=True)

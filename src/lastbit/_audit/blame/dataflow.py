@@ -10,6 +10,7 @@ from jax.extend.core import Literal, jaxprs_in_params
 from lastbit import _compat
 from lastbit._audit.blame.ledger import Key
 from lastbit._interpreter.control import inlined_body
+from lastbit._interpreter.walk import observable_body
 
 
 def union(sets: Iterable[int]) -> int:
@@ -60,7 +61,8 @@ class Dataflow:
         if key in self._numbers:
             self.operands[self._numbers[key]] = sources
             return [1 << self._numbers[key]] * count
-        body: Any = inlined_body(equation) or self._expansions.get(id(equation))
+        body: Any = inlined_body(equation) or observable_body(equation)
+        body = body or self._expansions.get(id(equation))
         if name in ("shard_map", "scan"):
             body = _compat.closed(equation.params["jaxpr"])
         if name == "scan":

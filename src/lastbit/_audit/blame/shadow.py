@@ -7,7 +7,7 @@ movement carries it. Integers, and so all decisions, are the reference's.
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -25,7 +25,7 @@ from lastbit._formats import precision
 from lastbit._interpreter.arithmetic import Arithmetic, Call, Rule, Value, has_float_dtype
 from lastbit._interpreter.plain import Plain
 from lastbit._interpreter.sites import Site
-from lastbit._interpreter.walk import CALLBACKS, is_sampler
+from lastbit._interpreter.walk import CALLBACKS, CARRIER_NAME, is_sampler
 from lastbit._transforms.reference import Reference
 from lastbit._words import Format, Words
 from lastbit._words.error_free import rounded
@@ -37,15 +37,28 @@ def is_input(site: Site) -> bool:
     return site.name in CALLBACKS or is_sampler(site)
 
 
+def own_arithmetic(site: Site) -> Arithmetic:
+    """JAX's, or that of the policy, plan or upcast which `site` runs under."""
+    if site.caller is None:
+        return Plain()
+    outer = own_arithmetic(site.caller)
+    is_nested = site.caller.name == CARRIER_NAME
+    return outer.around(site.caller.params["arithmetic"]) if is_nested else outer
+
+
 def as_traced(
     call: Call, compute: Callable[[Call], Sequence[Value]], operands: Sequence[Value], words: int
 ) -> list[Value]:
     """The site's results in the program's own dtypes, from and to the reference's format."""
-    narrow = [
-        Words([narrowed(x, aval.dtype)], 1) if isinstance(x, Words) else x
-        for x, aval in zip(operands, call.site.in_avals, strict=True)
-    ]
-    results = compute(call.under(Plain(), narrow))
+    own = own_arithmetic(call.site)
+
+    def held(x: Words, aval: Any) -> Words:
+        # One that mixes formats rounds each operand as its site needs.
+        return Words([x.head if own.mixes else narrowed(x, own.format(aval.dtype).dtype)], 1)
+
+    pairs = zip(operands, call.site.in_avals, strict=True)
+    narrow = [held(x, aval) if isinstance(x, Words) else x for x, aval in pairs]
+    results = own.at_site(call.under(own, narrow), compute)
     return [widened(_kept(x.head), words) if isinstance(x, Words) else x for x in results]
 
 
@@ -72,6 +85,8 @@ def widened(x: Array, words: int) -> Words:
 
 @dataclass(frozen=True, eq=False)
 class Shadow(Arithmetic):
+    observes: ClassVar[bool] = True
+
     words: int
 
     def format(self, dtype: np.dtype) -> Format:

@@ -9,6 +9,7 @@ import numpy as np
 
 from lastbit import _compat
 from lastbit._audit.blame.observation import Record, shown_operands
+from lastbit._audit.blame.shadow import own_arithmetic
 from lastbit._audit.findings import Element
 from lastbit._formats import precision, real_dtype
 from lastbit._interpreter.arithmetic import has_float_dtype
@@ -38,7 +39,14 @@ class Suspect:
     @cached_property
     def dtype(self) -> np.dtype:
         avals = self.site.out_avals + self.site.in_avals
-        return real_dtype(next((a.dtype for a in avals if has_float_dtype(a)), np.float32))
+        traced = real_dtype(next((a.dtype for a in avals if has_float_dtype(a)), np.float32))
+        narrow = self.narrowed_to
+        return own_arithmetic(self.site).format(traced).dtype if narrow is None else narrow
+
+    @cached_property
+    def narrowed_to(self) -> np.dtype | None:
+        """The dtype that a policy or a plan casts the operands to."""
+        return own_arithmetic(self.site).narrow_dtype(self.site)
 
     @property
     def unit(self) -> float:
@@ -118,6 +126,8 @@ class Suspect:
                     if abs(self.result.accurate) > float(info.max) or inside_a_sum
                     else "nan"
                 )
+        if self.narrowed_to is not None and name in SUMS:
+            return "narrowing cast"
         tiny = float(info.tiny)
         if is_own and record.error_after > 4 * self.unit and name not in SUMS | ADDITIONS:
             if any(0 < abs(x.accurate) < tiny for x in (self.result, *self.operands)):

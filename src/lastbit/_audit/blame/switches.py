@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 from jax import Array
@@ -24,6 +24,8 @@ class Switched(Reference):
 
     A contracted sum takes its product unrounded, as an FMA does.
     """
+
+    observes: ClassVar[bool] = True
 
     modes: Array
     numbers: Mapping[Key, int]
