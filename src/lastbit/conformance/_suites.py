@@ -17,7 +17,7 @@ from lastbit.conformance import _survey
 from lastbit.conformance._cases import Case
 
 BUILT_IN = ("primitives", "elementary")
-DEFAULT_EACH = 1
+DEFAULT_EACH = 2
 
 _PREFIX = "case_"
 # What a primitive leaves open must not count against a backend.
