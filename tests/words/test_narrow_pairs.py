@@ -127,10 +127,7 @@ IS_OLD_JAX = jax.__version_info__ < (0, 11)
 @pytest.mark.parametrize(
     "name", [n if n in BY_DEFAULT else pytest.param(n, marks=pytest.mark.slow) for n in FUNCTIONS]
 )
-def test_function_has_twelve_digits_and_the_specials_of_plain_jax(name, request):
-    if IS_OLD_JAX and name in ("log_ndtr slope", "erfcx slope"):
-        reason = "JAX 0.10 writes the derivative with a constant that is rounded to float32"
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
+def test_function_has_twelve_digits_and_the_specials_of_plain_jax(name):
     fun, oracle, pieces = FUNCTIONS[name]
     x = np.concatenate(pieces, dtype=np.float64)
     both = np.concatenate([x, SPECIALS.astype(np.float32)])

@@ -1,7 +1,8 @@
 """The constants that JAX's own functions round to the dtype, restored to full width.
 
 `jnp.log10`, `jnp.deg2rad` and the derivative of `sinpi` leave no call in a jaxpr, only a
-product with a literal. Its traceback tells JAX's literal from the user's, which stays as it is.
+product or a difference with a literal. Its traceback tells JAX's literal from the user's, which
+stays as it is.
 """
 
 import inspect
@@ -23,6 +24,7 @@ from lastbit._transforms.rules.table import RULES, rule, stored, widened
 from lastbit._words import Words, elementary, order
 from lastbit._words.elementary import finite
 from lastbit._words.elementary.tables import LN2, LN10, PI
+from lastbit._words.special.tables import LN_SQRT_2PI
 
 
 def _root(x: Fraction) -> Fraction:
@@ -41,8 +43,11 @@ _BY_FUNCTION: dict[str, Sequence[Fraction]] = {
     **dict.fromkeys(["sinc", "sinpi", "cospi", "tanpi"], (PI, -PI)),
     **dict.fromkeys(["asinpi", "acospi", "atanpi", "atan2pi"], (1 / PI, -1 / PI, PI)),
     **dict.fromkeys(["exp2m1", "log2p1", "logaddexp2", "_logaddexp2_jvp"], (LN2, 1 / LN2)),
+    # In JAX 0.10, the derivatives of log_ndtr and of erfcx, whose rule is a lambda.
+    "_norm_logpdf": (LN_SQRT_2PI,),
+    "<lambda>": (2 / _ROOT_PI,),
 }
-_product, _polynomial = RULES["mul", False], RULES["polynomial", False]
+_product, _difference, _polynomial = (RULES[name, False] for name in ("mul", "sub", "polynomial"))
 # Traced under a rule, the jitted one would enter JAX's cache with the tracebacks of the site.
 _plain_sinc = inspect.unwrap(jnp.sinc)
 
@@ -78,6 +83,12 @@ def _mul(call: Call) -> Sequence[Value] | None:
                 result = finite.snap(result, result.head == jnp.floor(result.head))
             return stored(call, result)
     return _product(call)
+
+
+@rule("sub")
+def _sub(call: Call) -> Sequence[Value] | None:
+    exact = restored(call.site.equation.invars[1], call)
+    return stored(call, widened(call)[0] - exact) if exact else _difference(call)
 
 
 def _sinc_body(aval: Any) -> Any:
