@@ -15,8 +15,7 @@ class Caller:
 
     def __init__(self, get_fun: Callable[[], Callable[..., Any]]) -> None:
         def flat(shape: CallShape, *inputs: Any) -> Any:
-            args, kwargs = shape.merge(inputs)
-            return get_fun()(*args, **kwargs)
+            return shape.flat(get_fun())(*inputs)
 
         flat.__name__ = flat.__qualname__ = name_of(get_fun())  # for JAX's error messages
         self._jitted = jax.jit(flat, static_argnums=0)

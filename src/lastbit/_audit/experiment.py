@@ -9,6 +9,7 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from lastbit import _compat
+from lastbit._audit.shards import placed_like, to_host
 from lastbit._interpreter.arithmetic import Arithmetic, Run, Value
 from lastbit._interpreter.notes import Notes
 from lastbit._interpreter.walk import interpret
@@ -22,6 +23,14 @@ class Subject:
         live = _compat.without_refs(_compat.without_dead_code(jaxpr), self._x64)
         self.jaxpr, self.constants = _compat.hoist_constants(live)
         self.expansions: dict[int, Any] = {}
+
+    def as_traced(self, inputs: Sequence[Any]) -> list[Any]:
+        """The inputs that the function really saw: `jax.jit` narrows them when x64 is off."""
+        dtypes = [aval.dtype for aval in self.jaxpr.in_avals[len(self.constants) :]]
+        return [
+            x if getattr(x, "dtype", None) == dtype else placed_like(to_host(x).astype(dtype), x)
+            for x, dtype in zip(inputs, dtypes, strict=True)
+        ]
 
     def arrays(self, inputs: Sequence[Any]) -> list[Any]:
         """All the jaxpr's inputs. A JAX array may be wider than it was traced."""

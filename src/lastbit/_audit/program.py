@@ -29,7 +29,7 @@ from lastbit._audit.measure import digits_of, has_lost_digits, measure
 from lastbit._audit.progress import progress
 from lastbit._audit.referee import WIDTH_NAMES, Referee, Result, Truth
 from lastbit._audit.report import Output, Report
-from lastbit._audit.shards import local_copy, placed_like, placement_of, spans_processes, to_host
+from lastbit._audit.shards import local_copy, placed_like, placement_of, spans_processes
 from lastbit._formats import FLOAT64, is_inexact, precision
 from lastbit._transforms.number import DoubleDouble
 from lastbit._words.subnormals import from_float64
@@ -49,7 +49,6 @@ class Program:
     def __init__(self, jaxpr: Any, value: Any) -> None:
         if uses_refs(jaxpr):
             raise TypeError("Cannot audit a function that uses a mutable jax.Ref: it runs twice.")
-        self._dtypes = [aval.dtype for aval in jaxpr.in_avals]
         leaves, _ = jax.tree.flatten_with_path(value, is_leaf=_is_multiword)
         self._results = [
             Result(jax.tree_util.keystr(keys), x.dtype, x._format.count if _is_multiword(x) else 1)
@@ -76,11 +75,7 @@ class Program:
         return self._referee.settle(self._subject.arrays(inputs), elementwise=False).references
 
     def as_traced(self, inputs: Sequence[Any]) -> list[Any]:
-        """The inputs that the function really saw: `jax.jit` narrows them when x64 is off."""
-        return [
-            x if getattr(x, "dtype", None) == dtype else placed_like(to_host(x).astype(dtype), x)
-            for x, dtype in zip(inputs, self._dtypes, strict=True)
-        ]
+        return self._subject.as_traced(inputs)
 
     def report(
         self,

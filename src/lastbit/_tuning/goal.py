@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from numbers import Real
+from operator import is_not
 from typing import Any, NamedTuple
 
 import jax
@@ -17,13 +18,10 @@ from lastbit._audit.leaves import Leaf, identical, largest, reference_terms, siz
 from lastbit._audit.measure import measure, scale_of
 from lastbit._audit.program import uses_refs
 from lastbit._audit.referee import Referee, Result, Truth
-from lastbit._audit.shards import placed_like, to_host
-from lastbit._formats import FLOAT64, is_complex, is_inexact, precision
+from lastbit._formats import FLOAT64, is_inexact, precision
 from lastbit._interpreter.arguments import ArgumentSplitter
 from lastbit._transforms.stored import Stored
 
-_MAY_BE_A_FLAG = 8
-_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _CEILING = 1e30  # of an error over its allowance
 
 
@@ -44,25 +42,6 @@ class Score:
 def require_number(value: Any, name: str) -> None:
     if value is not None and not (isinstance(value, Real) and 0 <= float(value) < math.inf):
         raise ValueError(f"{name} must be a finite number, 0 or more, not {value!r}.")
-
-
-def _neighbour(x: Any, seed: int, bits: int) -> Any:
-    """`x` moved by a few ulps of a float with so many `bits`, or of its own dtype.
-
-    Whole numbers stay whole, and equal values stay equal.
-    """
-    if not is_inexact(x.dtype) or is_complex(x.dtype):
-        return x
-    (wide,) = widen([x])
-    with np.errstate(all="ignore"):
-        marks = (np.abs(wide).view(np.uint64) // np.uint64(2 * seed + 1)) * _GOLDEN
-        ulps = 2 + (marks >> np.uint64(54)) / 128
-        moved = (wide * (1 + ulps * 2.0 ** -min(bits, precision(x.dtype)))).astype(x.dtype)
-        is_whole = wide == np.round(wide)
-        counted = np.round(moved.astype(FLOAT64)) + seed * np.sign(wide)
-        moved = np.where(is_whole, counted.astype(x.dtype), moved)
-        stays = (is_whole & (np.abs(wide) < _MAY_BE_A_FLAG)) | ~np.isfinite(moved.astype(FLOAT64))
-    return placed_like(np.where(stays, to_host(x), moved), x)
 
 
 class Goal:
@@ -95,8 +74,7 @@ class Goal:
             self.subjects.append(traced[key][0])
             self._referees.append(traced[key][1])
         self.arrays = [
-            self._as_traced(s, values)
-            for s, values in zip(self.subjects, self._inputs, strict=True)
+            s.arrays(s.as_traced(xs)) for s, xs in zip(self.subjects, self._inputs, strict=True)
         ]
         self.truths = [
             r.settle(a, elementwise=False) for r, a in zip(self._referees, self.arrays, strict=True)
@@ -131,16 +109,6 @@ class Goal:
         self._results = [Result(jax.tree_util.keystr(path), x.dtype, 1) for path, x in leaves]
         subject = Subject(jaxpr)
         return subject, Referee(subject, self._results)
-
-    @staticmethod
-    def _as_traced(subject: Subject, values: Sequence[Any]) -> list[Any]:
-        avals = subject.jaxpr.in_avals[len(subject.constants) :]
-        return subject.arrays(
-            [
-                x if getattr(x, "dtype", None) == a.dtype else np.asarray(x).astype(a.dtype)
-                for x, a in zip(values, avals, strict=True)
-            ]
-        )
 
     def full_digits(self) -> float:
         """The digits of the narrowest float result."""
@@ -201,13 +169,14 @@ class Goal:
             units[i] = (scale_of(leaf, output, overall, False) * 10.0**-wanted, _CEILING)
         return units
 
-    def neighbours(self, many: int, bits: int) -> list[tuple[Subject, list[Any], Truth]]:
-        """Inputs beside the first sample, on which a rounding is unlikely to be exact by luck."""
+    def variants(
+        self, many: int, vary: Callable[[Any, int], Any]
+    ) -> list[tuple[Subject, list[Any], Truth]]:
+        """The first sample with each argument `x` as `vary(x, seed)`, unless that changes none."""
         subject, count = self.subjects[0], len(self.subjects[0].constants)
-        moved = (
-            [*self.arrays[0][:count], *(_neighbour(x, seed, bits) for x in self.arrays[0][count:])]
-            for seed in range(1, 1 + many)
-        )
+        fixed, given = self.arrays[0][:count], self.arrays[0][count:]
+        varied = ([vary(x, seed) for x in given] for seed in range(1, 1 + many))
+        moved = ([*fixed, *arrays] for arrays in varied if any(map(is_not, arrays, given)))
         words = self.truths[0].words
         return [
             (

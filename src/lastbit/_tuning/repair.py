@@ -18,6 +18,7 @@ from lastbit._tuning.planned import ADD_IN, UNFUSED, adds
 from lastbit._tuning.search import Search, searching
 from lastbit._tuning.switchboard import Switchboard, Widening
 from lastbit._tuning.units import parts
+from lastbit._tuning.variants import neighbour
 
 Ways = dict[int, str]
 
@@ -83,7 +84,7 @@ class _Repair:
         if board.error(modes) > 1:
             self.leaves_the_range = not search.allow_float64
             return
-        board.add_neighbours(modes, 2, precision(FLOAT64))
+        board.add_variants(modes, 2, functools.partial(neighbour, bits=precision(FLOAT64)))
         limit = max(_MARGIN, board.error(modes))
         search.start_experiments()
 

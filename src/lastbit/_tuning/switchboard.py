@@ -154,9 +154,9 @@ class Switchboard:
             given = jax.device_put([truth.references, self._goal.allowances(truth), *arrays])
         return lambda modes: float(program(modes, *given))
 
-    def add_neighbours(self, modes: np.ndarray, many: int, bits: int) -> None:
-        """Judge by inputs near the first sample too, where `modes` meets the goal on them."""
-        trials = (self._trial(*neighbour) for neighbour in self._goal.neighbours(many, bits))
+    def add_variants(self, modes: np.ndarray, many: int, vary: Callable[[Any, int], Any]) -> None:
+        """Judge by variants of the first sample too, where `modes` meets the goal on them."""
+        trials = (self._trial(*variant) for variant in self._goal.variants(many, vary))
         self._trials += [trial for trial in trials if trial(modes) <= 1]
 
     def error(self, modes: np.ndarray, enough: float = np.inf) -> float:

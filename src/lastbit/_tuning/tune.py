@@ -8,16 +8,19 @@ import numpy as np
 
 from lastbit._formats import precision
 from lastbit._formats.names import compute_dtype
+from lastbit._interpreter.sites import sites_of
 from lastbit._transforms.accumulating import PRODUCTS
 from lastbit._tuning.plan import Plan
 from lastbit._tuning.planned import NARROW_TO, can_run_narrow
 from lastbit._tuning.search import Search, searching
 from lastbit._tuning.switchboard import NARROW, TRACED, Narrowing, Switchboard
 from lastbit._tuning.units import parts, work
+from lastbit._tuning.variants import neighbour, shuffled
 
 # The share of the allowed error that products, and then all else, may use: other inputs need
 # the rest. Each later pair is for when the compiled function misses the estimate.
 _MARGINS = ((0.75, 0.45), (0.5, 0.25), (0.2, 0.1))
+_LITTLE_WORK = 1e8  # operations and bytes, for which an experiment takes a few milliseconds
 
 
 def _share(search: Search, chosen: Iterable[int], dtype: np.dtype) -> str:
@@ -44,7 +47,10 @@ def _find(dtype: np.dtype, search: Search) -> Plan:
         search.step("compiling the experiments", 0.25)
         board = Switchboard(search.goal, lambda modes, numbers, _: Narrowing(modes, numbers, dtype))
         plain = np.full(len(search.units), TRACED, np.int8)
-        board.add_neighbours(plain, 8, max(precision(dtype), 8))
+        board.add_variants(plain, 8, functools.partial(neighbour, bits=max(precision(dtype), 8)))
+        # On inputs in another order, a while loop might never end.
+        if not any(site.name == "while" for site in sites_of(search.goal.subjects[0].jaxpr)):
+            board.add_variants(plain, 32 if sum(search.weights) < _LITTLE_WORK else 8, shuffled)
         search.start_experiments()
         for limits in _MARGINS:
             modes, chosen = plain.copy(), []

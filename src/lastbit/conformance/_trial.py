@@ -42,10 +42,8 @@ class Trial:
 
         def whole(*inputs: Any) -> Any:
             pairs = zip(inputs, kinds, strict=True)
-            args, _ = shape.merge(
-                [jax.random.wrap_key_data(x, impl=k) if k else x for x, k in pairs]
-            )
-            return jax.tree.map(_as_data, fun(*args))
+            values = [jax.random.wrap_key_data(x, impl=k) if k else x for x, k in pairs]
+            return jax.tree.map(_as_data, shape.flat(fun)(*values))
 
         with _compat.tracing_literals():
             self._jaxpr, like = jax.make_jaxpr(whole, return_shape=True)(*self.inputs)
@@ -78,8 +76,7 @@ class Trial:
         Unless `checked`, it is one run at twice the width: enough for a single primitive.
         """
         subject = Subject(self._jaxpr)
-        pairs = zip(self.inputs, self._jaxpr.in_avals, strict=True)
-        arrays = subject.arrays([np.asarray(x).astype(aval.dtype) for x, aval in pairs])
+        arrays = subject.arrays(subject.as_traced(list(map(np.asarray, self.inputs))))
         if checked:
             results = [Result(p, t.dtype, 1) for p, t in zip(self.paths, self.types, strict=True)]
             truth = Referee(subject, results).settle(arrays, elementwise=False)
