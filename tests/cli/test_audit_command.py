@@ -2,7 +2,6 @@
 
 import json
 import pickle
-import sys
 from pathlib import Path
 
 import ml_dtypes
@@ -10,7 +9,6 @@ import numpy as np
 import pytest
 
 import lastbit as lb
-from lastbit._cli.app import main
 
 MODEL = """
 import jax.numpy as jnp
@@ -25,21 +23,11 @@ if __name__ == "__main__": raise SystemExit("imported as a script")
 
 
 @pytest.fixture
-def audit(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
+def audit(lastbit):
     Path("model.py").write_text(MODEL)
     np.save("big.npy", np.float32([1e8]))
     np.save("one.npy", np.float32([1]))
-
-    def call(line):
-        monkeypatch.setattr(sys, "argv", ["lastbit", "audit", *line.split()])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        return stop.value.code, *capsys.readouterr()
-
-    yield call
-    sys.modules.pop("model", None)
+    return lambda line: lastbit(f"audit {line}")
 
 
 def test_the_report_and_the_threshold(audit):

@@ -13,7 +13,6 @@ import numpy as np
 import pytest
 
 import lastbit as lb
-from lastbit._cli.app import main
 
 MODEL = """
 def cancel(x, y): return x + y - x  # <script>&\x1b[2J
@@ -25,21 +24,11 @@ BIG, ONE = np.float32([1e8]), np.float32([1])
 
 
 @pytest.fixture
-def command(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
+def command(lastbit):
     Path("model.py").write_text(MODEL)
     np.save("big.npy", BIG)
     np.save("one.npy", ONE)
-
-    def call(line):
-        monkeypatch.setattr(sys, "argv", ["lastbit", *shlex.split(line)])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        return stop.value.code, *capsys.readouterr()
-
-    yield call
-    sys.modules.pop("model", None)
+    return lastbit
 
 
 def follow(out):

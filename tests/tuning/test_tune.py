@@ -25,7 +25,7 @@ def digits(fun, args):
     return -np.log10(np.abs(fun(*args) - true).max() / np.abs(true).max())
 
 
-@pytest.mark.slow
+@pytest.mark.slow_except("bfloat16-*")
 @pytest.mark.parametrize(
     "to, wanted, short", [("bfloat16", 1.8, "bf16"), ("float8_e4m3fn", 1.0, "f8E4M3FN")]
 )
@@ -39,6 +39,17 @@ def test_all_but_the_sensitive_product_narrows(to, wanted, short):
     assert wanted <= digits(tuned, sample(200)) < 4
     assert digits(lb.with_policy(network, lb.Policy(compute=to)), first) < wanted
     assert jax.grad(lambda x: tuned(x, *first[1:]).sum())(first[0]).dtype == np.float32
+
+
+def test_a_lucky_order_of_tokens_does_not_decide():
+    def first_score(tokens, table, w):
+        return table[tokens[0]] @ w
+
+    w = np.concatenate([(half := RNG.standard_normal((16, 8), np.float32)), -half * 1.001])
+    table = RNG.standard_normal((2, 32), np.float32) + np.float32([[0], [100]])
+    plan = lb.tune(first_score, digits=1.5)(np.array([0, 1, 1, 1]), table, w)
+    assert not plan.changes
+    assert lb.tune(first_score, digits=1.5)(np.array([0, 0, 0, 0]), table, w).changes
 
 
 def test_tuning_cannot_add_digits():

@@ -49,7 +49,7 @@ def collection(entries: Sequence[dict[str, Any]]) -> dict[str, Any]:
 def load(cls: type[Report], text: str | bytes) -> Report:
     from lastbit._audit import records, stored_values
 
-    data = _parse(text)
+    data = parse(text, "report", VERSION)
 
     def read(key: str, kind: Any) -> Any:
         return records.member(data, key, kind, "report")
@@ -88,25 +88,28 @@ def _outputs_type(cls: type[Report]) -> Any:
     return typing.get_type_hints(cls)["outputs"]
 
 
-def _parse(text: str | bytes) -> dict[str, Any]:
+def parse(text: str | bytes, noun: str, newest: int) -> dict[str, Any]:
+    """The JSON of a stored "report" or "plan", in a version that this release reads."""
     try:
-        data = json.loads(text)
+        data = json.loads(
+            text.encode(errors="surrogatepass") if isinstance(text, str) else text
+        )  # skips a BOM
     except (ValueError, RecursionError) as error:
-        raise ValueError(f"This is not a lastbit report, as it is not JSON: {error}.") from error
+        raise ValueError(f"This is not a lastbit {noun}, as it is not JSON: {error}.") from error
     format = data.get("format") if isinstance(data, dict) else None
-    if format == _COLLECTION:
+    if format == _COLLECTION and noun == "report":
         raise ValueError(
             "This holds several reports. Read one with "
             'Report.from_json(json.dumps(json.loads(text)["reports"][0]["report"])).'
         )
-    if format != _REPORT:
-        raise ValueError(f'This is not a lastbit report: it lacks "format": "{_REPORT}".')
+    if format != f"lastbit.{noun}":
+        raise ValueError(f'This is not a lastbit {noun}: it lacks "format": "lastbit.{noun}".')
     version = data.get("version")
     if type(version) is not int or version < 1:
-        raise ValueError(f"This lastbit report is damaged: its version is {version!r}.")
-    if version > VERSION:
+        raise ValueError(f"This lastbit {noun} is damaged: its version is {version!r}.")
+    if version > newest:
         raise ValueError(
-            f"This report has format version {version}, and this lastbit reads up to {VERSION}. "
+            f"This {noun} has format version {version}, and this lastbit reads up to {newest}. "
             "Upgrade lastbit."
         )
     return data

@@ -16,7 +16,7 @@ from lastbit._interpreter.plain import Plain
 from lastbit._interpreter.sites import Site
 from lastbit._reductions import moments, sums
 from lastbit._reductions.over import Over
-from lastbit._transforms.reference import run_in
+from lastbit._transforms.native import run_in
 from lastbit._transforms.rules import find_rule
 from lastbit._transforms.rules.collectives import all_reduce
 from lastbit._transforms.rules.exact_sums import EXACT_SUMS, count_of

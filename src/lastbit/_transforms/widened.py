@@ -12,7 +12,7 @@ from lastbit._formats.names import at_least
 from lastbit._interpreter.arithmetic import Arithmetic, Call, Rule, Value, has_float_dtype
 from lastbit._interpreter.errors import UnsupportedPrimitiveError
 from lastbit._interpreter.plain import Plain
-from lastbit._transforms.reference import is_float_cast, run_in, runs_natively
+from lastbit._transforms.native import is_float_cast, run_in, runs_natively
 from lastbit._transforms.rules import find_rule
 from lastbit._words import Format, Words, exact
 from lastbit._words.convert import convert

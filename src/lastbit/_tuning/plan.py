@@ -11,7 +11,7 @@ from typing import Any
 import jax
 
 from lastbit import _compat
-from lastbit._audit import records
+from lastbit._audit import records, storage
 from lastbit._formats.names import float_dtype
 from lastbit._text import printable
 from lastbit._transforms.accumulating import EXACT, PAIRS
@@ -130,19 +130,8 @@ class Plan:
         Raises:
             ValueError: the text is not such a plan, or comes from a later format.
         """
+        data = storage.parse(text, "plan", VERSION)
         try:
-            data = json.loads(text.encode() if isinstance(text, str) else text)  # skips a BOM
-        except (ValueError, RecursionError) as error:
-            raise ValueError(f"This is not a lastbit plan, as it is not JSON: {error}.") from error
-        if not isinstance(data, dict) or data.get("format") != _FORMAT:
-            raise ValueError(f'This is not a lastbit plan: it lacks "format": "{_FORMAT}".')
-        try:
-            version = records.member(data, "version", int, "plan")
-            if not 1 <= version <= VERSION:
-                raise ValueError(
-                    f"This plan has format version {version}, and this lastbit reads up to "
-                    f"{VERSION}. Upgrade lastbit."
-                )
             plan: Plan = records.decode(data, cls, "plan")
         except records.Malformed as error:
             raise ValueError(f"This lastbit plan is damaged: {error}.") from error

@@ -20,8 +20,9 @@ from lastbit._interpreter.sites import Site
 from lastbit._interpreter.walk import CARRIER_NAME, may_hide_sites
 from lastbit._transforms.accumulating import EXACT, PAIRS, PRODUCTS, accumulated
 from lastbit._transforms.narrow_pairs import NarrowPairs
+from lastbit._transforms.native import run_in
 from lastbit._transforms.policed import can_narrow, narrow_product
-from lastbit._transforms.reference import Reference, run_in
+from lastbit._transforms.reference import Reference
 from lastbit._transforms.rules.exact_sums import EXACT_SUMS
 from lastbit._transforms.widened import Widened
 from lastbit._words import Format, Words
