@@ -163,7 +163,9 @@ FUNCTIONS = {
         jnp.logaddexp, lambda x, y: mp.log(mp.exp(x) + mp.exp(y)), [both(between(0, 9), SMALL)]
     ),
     "logaddexp2": Case(
-        jnp.logaddexp2, lambda x, y: mp.log(2**x + 2**y, 2), [both(between(0, 9), SMALL)]
+        jnp.logaddexp2,
+        lambda x, y: mp.log(mp.power(2, x) + mp.power(2, y), 2),
+        [both(between(0, 9), SMALL)],
     ),
 }
 

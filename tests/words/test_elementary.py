@@ -197,6 +197,9 @@ def test_constants_of_the_user_stay_as_written(x64):
 
     for result in extended(scaled)(np.float64(3)):
         assert exact(result) == 3 * Fraction(np.pi / 180)
+    for constant in (1 / 3, np.log(2)):
+        slope = extended(jax.grad(lambda x, c=constant: x * c))(np.float64(3))
+        assert exact(slope) == Fraction(constant)
 
 
 @slow

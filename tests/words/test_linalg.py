@@ -132,7 +132,10 @@ def test_empty_matrices(shape):
 @slow
 def test_failures_look_as_in_plain_jax():
     a = np.array([[[2, 1], [1, last]] for last in (3, -1, np.nan, np.inf)] + [[[1, 1], [1, 1.0]]])
-    assert_like_plain(lambda a: (lax.linalg.cholesky(a), lax.linalg.lu(a)), a)
+    assert_like_plain(lax.linalg.lu, a)
+    # How far a NaN in the matrix spreads in plain JAX depends on the LAPACK that it has.
+    assert_like_plain(lax.linalg.cholesky, np.delete(a, 2, 0))
+    assert np.isnan(lb.doubledouble(lax.linalg.cholesky)(a)[2, 1, 1])
     for perturb in (False, True):
         fun = functools.partial(lax.linalg.tridiagonal_solve, perturb_singular=perturb)
         assert_like_plain(fun, *np.zeros((3, 2)), np.ones((2, 1)))

@@ -34,9 +34,11 @@ def _root(x: Fraction) -> Fraction:
 _ROOT_PI = _root(PI)
 _JAX = str(Path(jax.__file__).parent)
 _JIT_BOUNDARY = "reraise_with_filtered_traceback"  # all that shows of an inlined function
-_OF_INLINED_FUNCTIONS = (1 / LN10, PI / 180, 180 / PI)
+_DIFFERENTIATES = frozenset({"_pjit_jvp", "_pjit_linearize"})
+_OF_INLINED_FUNCTIONS = (1 / LN10, PI / 180, 180 / PI, Fraction(1, 3))
 _BY_FUNCTION: dict[str, Sequence[Fraction]] = {
     **dict.fromkeys(["erf", "erfc"], (2 / _ROOT_PI, -2 / _ROOT_PI)),
+    "cbrt": (Fraction(1, 3),),
     "erf_inv": (_ROOT_PI / 2,),
     "_ndtr": (_root(Fraction(1, 2)),),
     **dict.fromkeys(["radians", "degrees"], _OF_INLINED_FUNCTIONS),
@@ -70,6 +72,8 @@ def restored(atom: Any, call: Call) -> Fraction | None:
     known = [exact for name in callers for exact in _BY_FUNCTION.get(name, ())]
     if callers[-1:] == [_JIT_BOUNDARY]:
         known += _OF_INLINED_FUNCTIONS
+    if callers[-2:] == [_JIT_BOUNDARY, "__call__"] and _DIFFERENTIATES.intersection(callers):
+        known.append(LN2)  # JAX 0.12's logaddexp2 is a ufunc, and shows as any other does
     return next((exact for exact in known if np.asarray(float(exact)).astype(dtype) == value), None)
 
 
