@@ -38,7 +38,7 @@ def smooth(average, value):
     return 0.75 * average + 0.25 * value.astype(jnp.float32)
 
 
-def main():
+def first_arguments():
     rng = np.random.default_rng(0)
     # The readings share an offset, as raw sensors' do.
     signal = rng.normal(size=(64, 32))
@@ -48,7 +48,11 @@ def main():
         "hidden": jnp.asarray(rng.normal(0, 32**-0.5, (32, 64)), jnp.bfloat16),
         "output": jnp.asarray(rng.normal(0, 64**-0.5, (64, 4)), jnp.bfloat16),
     }
-    state = {"params": params, "momentum": jax.tree.map(jnp.zeros_like, params)}
+    return {"params": params, "momentum": jax.tree.map(jnp.zeros_like, params)}, x, labels
+
+
+def main():
+    state, x, labels = first_arguments()
     average = jnp.log(jnp.float32(4))  # the loss of a guess
     for step in range(31):
         state, value = train_step(state, x, labels)

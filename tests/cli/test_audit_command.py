@@ -16,6 +16,7 @@ limit = 3
 def total(x): return jnp.sum(x)
 def cancel(x, y): return x + y - x
 def corner(x): return x[0, 1] + x[1, 0] - x[0, 1]
+def nested(state): return cancel(state["big"]["x"], state["y"])
 def ratio(i): return 1 / (i - (2**40 - 4))
 def fails(x): raise RuntimeError("\\x1b[2Jno\\nsecond line")
 if __name__ == "__main__": raise SystemExit("imported as a script")
@@ -45,6 +46,14 @@ def test_npz_arrays_go_by_name(audit):
     np.savez_compressed("unnamed.npz", np.float32(1e8), np.float32(1))
     for inputs in ("both.npz", "one.npy x.npz", "unnamed.npz"):
         assert audit(f"model.py:cancel {inputs}")[1].startswith("cancel: 0.0 of")
+
+
+def test_names_with_slashes_make_nested_dicts(audit):
+    np.savez("state.npz", **{"state/big/x": np.float32(1e8), "state/y": np.float32(1)})
+    assert audit("model.py:nested state.npz")[1].startswith("nested: 0.0 of")
+    np.savez("clash.npz", **{"state/y/z": np.float32(1)})
+    status, _, err = audit("model.py:nested state.npz clash.npz")
+    assert status == 2 and "'state/y/z' a second time" in err
 
 
 def test_fortran_order_and_big_endian(audit):

@@ -189,6 +189,14 @@ def test_an_audit_blames_a_line_inside_a_policy(is_differentiated):
 
 
 @pytest.mark.slow
+def test_a_gradient_through_an_upcast_nests_in_pairs():
+    inner = lb.upcast(lambda x: jnp.sum(jnp.sin(x) * x), "float64")
+    x = np.float32([1, 2])
+    true = np.sin(np.float64(x)) + x * np.cos(np.float64(x))
+    same_floats(lb.doubledouble(jax.grad(inner))(x), np.float32(true))
+
+
+@pytest.mark.slow
 def test_an_audit_blames_a_line_inside_an_upcast():
     def growth(x):
         x = x / 4096

@@ -282,6 +282,31 @@ def test_other_norms_are_within_an_ulp_and_never_overflow(dtype):
     assert jnp.linalg.norm(x[1, 0], 3) == np.inf
 
 
+@pytest.mark.slow_except("3-1")
+@pytest.mark.parametrize("ord, ndim", [(3, 1), (np.inf, 1), (1, 2), (2, 2), ("nuc", 2)])
+def test_other_norms_keep_subnormals_and_have_gradients(ord, ndim):
+    x = np.float32([[3, -4], [12, 1]] if ndim == 2 else [3, -4, 12])
+    tiny = (x.astype(float) * 2.0**-140).astype(np.float32)
+    same_floats(lb.norm(tiny, ord), np.float32(np.linalg.norm(tiny.astype(float), ord)))
+    ours, theirs = (jax.grad(lambda x, f=f: f(x, ord))(x) for f in (lb.norm, jnp.linalg.norm))
+    np.testing.assert_allclose(ours, theirs, atol=1e-6, strict=True)
+
+
+@pytest.mark.slow_except("*float64")
+@each(["bfloat16", "float32", "float64"])
+def test_one_subnormal_counts_wherever_it_stands(dtype):
+    n, info = 20_001, jnp.finfo(dtype)
+    least, big = float(info.smallest_subnormal), 2.0 ** (info.maxexp - 1)
+    for place in (2, 9_000, n - 10, n - 1):
+        x, w = np.zeros((2, n), dtype)
+        x[place] = least
+        same_floats(lb.sum(x), x[place])
+        x[:2] = 1, float(info.eps) / 2
+        same_floats(lb.sum(x), dtype.type(1 + float(info.eps)))
+        x[:2], w[0], w[place] = least * big, 1, big
+        same_floats(lb.dot(x, w), dtype.type(2 * least * big))
+
+
 @pytest.mark.slow
 def test_infinities_and_nans_follow_ieee():
     inf, nan, top = np.inf, np.nan, np.finfo(np.float32).max

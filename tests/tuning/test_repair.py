@@ -1,6 +1,7 @@
 """Repairs, against mpmath and `fractions`."""
 
 import json
+import runpy
 from fractions import Fraction
 from pathlib import Path
 
@@ -98,6 +99,47 @@ def test_a_changed_constant_is_named_and_a_size_is_not():
     assert not plan.changes and plan.apply(scaled(0.3))(np.ones(8, np.float32)) == np.float32(0.3)
     with pytest.raises(ValueError, match=r"constants \[0.4\d*\], not \[0.3"):
         plan.apply(scaled(0.4))(np.ones(8, np.float32))
+
+
+def test_a_constant_may_change_only_as_a_size_does():
+    def root(factor):
+        return lambda x: jnp.sqrt(x * x - factor) / (x.size - 1) + 0.9189 * x.size
+
+    plan = lb.repair(root(4))(np.full(8, 9, np.float32))
+    x = np.full(5, 9, np.float32)
+    np.testing.assert_allclose(plan.apply(root(4))(x), root(4)(x), rtol=1e-6)
+    with pytest.raises(ValueError, match=r"constants \[3.0\], not \[4.0"):
+        plan.apply(root(3))(x)
+
+
+def test_a_plan_applies_to_a_batch_of_one():
+    a = np.sin(np.arange(256, dtype=np.float32)).reshape(4, 8, 8)
+    tuned = lb.tune(lambda a, b: a @ b, digits=1)(a, a).apply(lambda a, b: a @ b)
+    np.testing.assert_allclose(tuned(a[:1], a[:1]), tuned(a, a)[:1], atol=1e-6)
+    assert np.abs(tuned(a[:1], a[:1]) - a[:1] @ a[:1]).max() > 1e-4
+
+
+@pytest.mark.slow_except("audit", "repair")
+@pytest.mark.parametrize("search", ["audit", "repair", "tune"])
+def test_a_long_chain_of_constants_compiles(search):
+    def gap(x):
+        one = jnp.ones(())
+        for _ in range(10):
+            one = -(one * 2) / 2
+        return jnp.sqrt(x * one + 1) - jnp.sqrt(x)
+
+    options = {"digits": 0} if search == "tune" else {}
+    result = getattr(lb, search)(gap, **options)(np.float32([3e5, 2e5]))
+    assert result.findings if search == "audit" else result.changes
+
+
+@pytest.mark.slow
+def test_the_demo_s_training_step_is_repaired():
+    demo = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "train.py"))
+    args = demo["first_arguments"]()
+    assert lb.audit(demo["train_step"], blame=False)(*args).digits < 1
+    fixed = lb.repair(demo["train_step"])(*args).apply(demo["train_step"])
+    assert lb.audit(fixed, blame=False)(*args).digits >= 1.4
 
 
 def accumulation():

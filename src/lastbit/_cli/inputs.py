@@ -19,7 +19,7 @@ from lastbit._text import printable
 
 _DAMAGE = (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error, tokenize.TokenError)
 
-Call = tuple[list[np.ndarray], dict[str, np.ndarray]]
+Call = tuple[list[Any], dict[str, Any]]
 
 
 def float_option(option: str, name: str) -> np.dtype:
@@ -35,7 +35,7 @@ def load_calls(
     """The arguments in each call's files, and the x64 setting that keeps them all whole."""
     converted = None if dtype is None else float_option("--dtype", dtype)
     loaded = [_load_arguments(fun, paths, converted) for paths in calls]
-    arrays = (x for args, kwargs in loaded for x in (*args, *kwargs.values()))
+    arrays = jax.tree.leaves(loaded)
     return loaded, jax.enable_x64.value or any(_needs_x64(x, not sweeps) for x in arrays)
 
 
@@ -50,17 +50,25 @@ def _needs_x64(array: np.ndarray, floats_too: bool) -> bool:
 
 def _load_arguments(fun: Callable[..., Any], paths: Sequence[str], dtype: np.dtype | None) -> Call:
     """The arrays of the files, as `(args, kwargs)`. Unnamed ones fill the parameters left over."""
-    unnamed, named = [], {}
+    unnamed: list[np.ndarray] = []
+    named: dict[str, Any] = {}
     for path in paths:
         for name, stored in _read(path):
             array = _convert(stored, f"{path}[{name!r}]" if name else path, dtype)
             if name is None or re.fullmatch(r"arr_\d+", name):
                 unnamed.append(array)
-            elif name in named:
+            elif not _insert(named, name.split("/"), array):
                 raise InputError(f"{path} gives {name!r} a second time.")
-            else:
-                named[name] = array
     return _bind(fun, unnamed, named)
+
+
+def _insert(tree: Any, keys: Sequence[str], array: np.ndarray) -> bool:
+    """Put `array` in nested dicts, unless its place is taken."""
+    if not isinstance(tree, dict):
+        return False
+    if keys[1:]:
+        return _insert(tree.setdefault(keys[0], {}), keys[1:], array)
+    return tree.setdefault(keys[0], array) is array
 
 
 def _read(path: str) -> list[tuple[str | None, Any]]:
@@ -109,7 +117,7 @@ def _from_raw_bytes(array: np.ndarray, label: str, dtype: np.dtype | None) -> np
     raise InputError(f"{label} holds {size}-byte values whose dtype NumPy did not save. {advice}")
 
 
-def _bind(fun: Callable[..., Any], unnamed: list[np.ndarray], named: dict[str, np.ndarray]) -> Call:
+def _bind(fun: Callable[..., Any], unnamed: list[np.ndarray], named: dict[str, Any]) -> Call:
     try:
         signature = inspect.signature(fun)
     except ValueError:  # some builtins have no signature

@@ -40,6 +40,13 @@ def decode(x: Array) -> Decoded:
     return Decoded(bits < 0, units, above_lowest + (info.minexp - info.nmant), info.nmant + 1)
 
 
+def is_below(x: Array, limit: float) -> Array:
+    """Whether 0 < |x| < limit. LLVM makes a test of the bits for zero a comparison that flushes."""
+    unsigned = np.dtype(f"uint{8 * x.dtype.itemsize}")
+    size = lax.bitcast_convert_type(x, unsigned) & unsigned.type(np.iinfo(unsigned).max >> 1)
+    return size - 1 < np.array(limit, x.dtype).view(unsigned) - 1
+
+
 def to_nearest(kept: Array, fraction: Array) -> Array:
     return (fraction | (kept & 1)) > np.uint64(1 << 63)
 

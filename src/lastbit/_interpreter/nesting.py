@@ -4,12 +4,24 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+from lastbit._formats import FLOAT64, real_dtype
 from lastbit._interpreter.arithmetic import Call, Value, has_float_dtype
 from lastbit._interpreter.layout import group
 from lastbit._words import Format, Words, order, round_to
 from lastbit._words.arithmetic import add
 from lastbit._words.container import make_complex
 from lastbit._words.convert import convert, working_format
+from lastbit._words.subnormals import from_float64, to_float64
+
+
+def _converted(x: Words, format: Format) -> Words:
+    """`convert`, keeping subnormals as a transformed function does when it stands alone."""
+    from_wide, to_wide = (real_dtype(dtype) == FLOAT64 for dtype in (x.dtype, format.dtype))
+    if to_wide and not from_wide and x.count == 1:
+        return Words([to_float64(x.head)], format.count)
+    if from_wide and not to_wide and format.count == 1:
+        return Words([from_float64(x, format.dtype)], 1)
+    return convert(x, format)
 
 
 def _join(leaves: Sequence[Words], stored: Format, target: Format) -> Words:
@@ -41,13 +53,15 @@ def run_nested(call: Call) -> Sequence[Value]:
         if not has_float_dtype(aval):
             return leaves[0]
         target = inner.format(aval.dtype)
-        return _join(leaves, stored, target) if stored else convert(leaves[0], target)
+        return _join(leaves, stored, target) if stored else _converted(leaves[0], target)
 
     def send(value: Value, stored: Format | None, aval: Any) -> Sequence[Value]:
         if not has_float_dtype(aval):
             return [value]
-        target = outer.format(aval.dtype)
-        return _separate(value, stored, target) if stored else [convert(value, target)]
+        target = outer.format(stored.dtype if stored else aval.dtype)
+        if stored and stored.count > 1:
+            return _separate(value, stored, target)
+        return [_converted(value, target)]
 
     inputs = params["inputs"]
     operands = list(map(receive, group(call.operands, inputs), inputs, jaxpr.in_avals))

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from lastbit._formats import FLOAT64, is_inexact
+from lastbit._formats.bits import is_below
 from lastbit._reductions.elements import Elements
 from lastbit._reductions.groups import bounds, group_sums, tails
 from lastbit._reductions.leading import Leading
@@ -51,7 +52,7 @@ def _digits(x: Array, scale: Array, bits: int) -> tuple[Array, Array, Array]:
     scaled = product(x, scale)
     upper, rest = _whole(scaled)
     lower, rest = _whole(product(rest, 2.0**bits))
-    return upper, lower, (rest != 0) | ((scaled == 0) & (to_bits(x) << 1 != 0))
+    return upper, lower, (rest != 0) | ((scaled == 0) & is_below(x, np.inf))
 
 
 def _estimate(

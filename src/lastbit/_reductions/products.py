@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from lastbit._formats import FLOAT64, is_complex
+from lastbit._formats.bits import is_below
 from lastbit._reductions.elements import Elements
 from lastbit._reductions.estimate import quickly
 from lastbit._reductions.leading import Leading
@@ -19,12 +20,13 @@ from lastbit._reductions.terms import Term, products, terms_of
 from lastbit._reductions.windows import Addends, Measure, added, carry_through, outline_if, span
 from lastbit._words import Format, Words
 from lastbit._words.container import make_complex
-from lastbit._words.error_free import product, rounded, to_bits, two_product_in_range
+from lastbit._words.error_free import product, rounded, two_product_in_range
 from lastbit._words.subnormals import to_float64
 
 Bilinear = Callable[[Array, Array], Array]
 Pairs = Sequence[tuple[Words, Words]]
 
+_SMALL = 2.0**-900  # below it, a part of a product may be flushed
 _MOST_PRODUCTS = 1 << 42  # of each output, which leaves digits of two bits
 
 
@@ -92,9 +94,9 @@ def _float_products(a: Array, b: Array) -> Sequence[Array]:
         return [product(to_float64(a), to_float64(b))]
     a, b = jnp.broadcast_arrays(to_float64(a), to_float64(b))
     head, tail = two_product_in_range(a, b)
-    is_zero = (to_bits(a) << 1 == 0) | (to_bits(b) << 1 == 0)
-    is_safe = jnp.minimum(jnp.minimum(abs(a), abs(b)), abs(head)) > 2.0**-900
-    return [jnp.where(is_safe | is_zero, head, np.nan), rounded(tail)]
+    is_small = is_below(a, _SMALL) | is_below(b, _SMALL)
+    is_small |= (abs(head) < _SMALL) & (a != 0) & (b != 0)
+    return [jnp.where(is_small, np.nan, head), rounded(tail)]
 
 
 def bilinear(

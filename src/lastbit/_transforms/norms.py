@@ -1,4 +1,4 @@
-"""The norms that need powers or singular values. They run in twice the bits, on scaled values."""
+"""The norms that are more than one sum. They run in twice the bits, on scaled values."""
 
 from collections.abc import Hashable
 
@@ -25,16 +25,23 @@ def _scaled_norm(
 ) -> Array:
     result_dtype, x = real_dtype(x.dtype), x.astype(at_least(x.dtype, FLOAT32))
     sizes = jnp.abs(x)
-    if isinstance(ord, str) or len(axes) == 2:
+    if len(axes) == 2 and ord not in (2, "nuc"):
+        sums = Statistic("sum", (axes[0] if ord in (1, -1) else axes[1],), sizes.dtype)(sizes)
+        axis = axes[1] - (axes[0] < axes[1]) if ord in (1, -1) else axes[0] - (axes[1] < axes[0])
+        end = sums.max(axis, initial=0) if ord in (1, np.inf) else sums.min(axis)
+        return end.astype(result_dtype)
+    if len(axes) == 1 and ord in (0, np.inf, -np.inf):
+        return jnp.linalg.norm(sizes, ord, axes[0]).astype(result_dtype)
+    if len(axes) == 2:
         scale = _scale(sizes, axes, names, 1)
         values = jnp.linalg.svdvals(jnp.moveaxis(x / scale.astype(x.dtype), axes, (-2, -1)))
         root = values.sum(-1) if ord == "nuc" else values.max(-1, initial=0)
     else:
-        scale = _scale(sizes, axes, names, 1 if ord > 0 else -1)
+        scale = _scale(sizes, axes, names, 1 if float(ord) > 0 else -1)
         head = sizes.dtype.type(ord)
-        power = jnp.add(head, sizes.dtype.type(ord - float(head)))
+        power = jnp.add(head, sizes.dtype.type(float(ord) - float(head)))
         root = Statistic("sum", axes + names, sizes.dtype)((sizes / scale) ** power) ** (1 / power)
-    return (jnp.expand_dims(root, axes) * scale).astype(result_dtype)
+    return (root * scale.squeeze(axes)).astype(result_dtype)
 
 
 _IN_WORDS = {words: extend(_scaled_norm, Reference(words), None, (1, 2, 3)) for words in (1, 2)}
@@ -43,7 +50,7 @@ _IN_WORDS = {words: extend(_scaled_norm, Reference(words), None, (1, 2, 3)) for 
 def general_norm(
     x: Array, ord: float | str, axes: tuple[int, ...], names: tuple[Hashable, ...], is_wide: bool
 ) -> Array:
-    """A vector's p-norm, or a matrix's spectral or nuclear norm, with the axes kept."""
+    """Any of `jax.numpy.linalg.norm`, but a matrix's -2 and its Frobenius norm."""
     run = _IN_WORDS[1 + (real_dtype(x.dtype) == FLOAT64)] if is_wide else _scaled_norm
     result: Array = run(x, ord, axes, names)
     return result

@@ -197,18 +197,12 @@ def _norm(x: Any, *, ord: Any, axis: Any, names: Any, keepdims: bool, is_wide: b
             "Use lastbit.doubledouble(jnp.linalg.norm, static_argnums=(1, 2, 3))."
         )
     if names and (ord in (0, np.inf, -np.inf) or not is_vector):
-        raise ValueError(f"axis_name needs a norm that is a sum, and ord={ord!r} is none.")
-    if ord not in (0, 1, -1, np.inf, -np.inf) or (ord == -1 and is_vector):
-        floats = x if is_inexact(x.dtype) else x.astype(dtype)
-        return general_norm(floats, ord, axes, names, is_wide).reshape(like.shape)
-    if is_vector and ord != 1:
-        return jnp.linalg.norm(x, ord, axis, keepdims)
-    summed = axes[0] if abs(ord) == 1 else axes[1]
-    sizes = _statistic(x, kind="norm", axis=()) if is_complex(x.dtype) else jnp.abs(x.astype(dtype))
-    result = _statistic(sizes, kind="sum", axis=(summed,), names=names, keepdims=True)
-    if not is_vector:
-        result = jnp.max(result, axes, initial=0) if ord > 0 else jnp.min(result, axes)
-    return result.reshape(like.shape)
+        raise ValueError(f"axis_name needs a norm that is one sum, which ord={ord!r} is not.")
+    x = x if is_inexact(x.dtype) else x.astype(dtype)
+    if ord != 1 or not is_vector:
+        return general_norm(x, ord, axes, names, is_wide).reshape(like.shape)
+    sizes = _statistic(x, kind="norm", axis=()) if is_complex(x.dtype) else jnp.abs(x)
+    return _statistic(sizes, kind="sum", axis=axes, names=names, keepdims=keepdims)
 
 
 def norm(

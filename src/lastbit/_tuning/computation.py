@@ -1,6 +1,8 @@
 """What a function computes, recorded without its lines or shapes, and how two such differ."""
 
 import difflib
+import math
+import re
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -45,7 +47,7 @@ class Computation:
     # What data moves depend on the shapes, and on JAX's release.
     setting: str
     moves: tuple[str, ...]
-    elements: int
+    sizes: tuple[int, ...]  # that a constant may come from
 
     def with_ways(self, ways: Sequence[str]) -> "Computation":
         steps = (replace(step, way=way) for step, way in zip(self.steps, ways, strict=True))
@@ -102,6 +104,7 @@ def computation_of(jaxpr: Any, arguments: int) -> Computation:
     numbers = {site.key: number for number, site in enumerate(units)}
     flow = Dataflow(jaxpr.jaxpr, numbers, {}, arguments)
     avals = jaxpr.in_avals[len(jaxpr.in_avals) - arguments :]
+    shapes = {getattr(aval, "shape", ()) for site in sites for aval in site.in_avals}
     return Computation(
         tuple(map(_step, units, flow.operands)),
         " ".join([jax.__version__, *(_compat.untyped(aval).str_short() for aval in avals)]),
@@ -110,40 +113,53 @@ def computation_of(jaxpr: Any, arguments: int) -> Computation:
             for site in sites
             if site.key not in numbers and (listed := _listed(site, _POSITIONS))
         ),
-        max([1, *(getattr(a, "size", 1) for s in sites for a in s.in_avals)]),
+        tuple(sorted(set().union(*map(_sizes, shapes)))),
     )
 
 
-def _is_count(value: float, most: int) -> bool:
-    """Whether a constant may be a size, or one over a size."""
-    size = max(abs(value), 1 / abs(value)) if value else 0
-    return size <= most and abs(size - round(size)) <= 1e-9 * size
+def _sizes(shape: Sequence[int]) -> set[int]:
+    """Each number of elements that some of the axes have."""
+    sizes = {1}
+    for length in filter(None, shape):
+        sizes |= {size * length for size in sizes}
+    return sizes
+
+
+def _follows_a_size(a: float, b: float, old: Computation, new: Computation) -> bool:
+    """Whether a constant went from `a` to `b` with a size: by a power of it, or by adding it."""
+
+    def explains(s: int, t: int) -> bool:
+        ratios = [(t - less) / (s - less) for less in (0, 1) if min(s, t) > less]
+        moved = [a * ratio**power for ratio in ratios for power in (1, -1, 0.5, -0.5, 2, -2)]
+        moved += [a + share * (t - s) for share in (1, -1, 0.5, -0.5)]
+        return any(math.isclose(b, value, rel_tol=1e-6) for value in moved)
+
+    return any(explains(s, t) for s in old.sizes for t in new.sizes if s != t)
+
+
+def _has_other_unit_axes(old: Computation, new: Computation) -> bool:
+    """JAX squeezes such axes out of products, and sums gradients over them."""
+    before, after = (re.findall(r"(?<=[\[,])\d+", side.setting) for side in (old, new))
+    return [n == "1" for n in before] != [n == "1" for n in after]
 
 
 def difference(old: Computation, new: Computation) -> str:
     """The first way in which the `new` computation is not the `old`; empty if there is none."""
-    before, after = ([step.operation for step in side.steps] for side in (old, new))
+    has_unit_axes = _has_other_unit_axes(old, new)
+    axes = re.compile(r"\[.*\]" if has_unit_axes else "$")
+    before, after = ([axes.sub("", step.operation) for step in side.steps] for side in (old, new))
     for kind, i, j, k, m in difflib.SequenceMatcher(None, before, after).get_opcodes():
         if kind != "equal":
             was, now = (
                 " and ".join(map(str, steps[:2])) for steps in (old.steps[i:j], new.steps[k:m])
             )
-            return printable(
-                f"{now} is in place of {was}"
-                if was and now
-                else f"{now} is new"
-                if now
-                else f"{was} is gone"
-            )
+            change = f"{now} is new" if now else f"{was} is gone"
+            change = f"{now} is in place of {was}" if was and now else change
+            return printable(change + ". An axis of size 1 can cause that" * has_unit_axes)
     is_resized = old.setting != new.setting
     for was_step, step in zip(old.steps, new.steps, strict=True):
         same = len(was_step.constants) == len(step.constants) and all(
-            a == b
-            or a != a
-            and b != b
-            or is_resized
-            and _is_count(a, old.elements)
-            and _is_count(b, new.elements)
+            a == b or (a != a and b != b) or (is_resized and _follows_a_size(a, b, old, new))
             for a, b in zip(was_step.constants, step.constants, strict=True)
         )
         if not same:

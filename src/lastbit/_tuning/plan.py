@@ -50,6 +50,7 @@ def _description(steps: Iterable[Step]) -> str:
     by_phrase: dict[str, Counter[str]] = {}
     for step in steps:
         name = step.operation.partition("(")[0].partition("[")[0]
+        name = "cast" if name == "convert_element_type" else name
         by_phrase.setdefault(_phrase(step), Counter())[name] += 1
     return "; ".join(
         ", ".join(name + f" ({n})" * (n > 1) for name, n in names.items()) + f" {phrase}"

@@ -132,7 +132,8 @@ class _Repair:
         goal = self.search.goal
         if goal.asks_too_much():
             return (
-                f"Its narrowest result holds only {goal.full_digits():.2f}: return a wider dtype."
+                f"Its narrowest result holds only {goal.full_digits():.2f}, fewer than you asked "
+                "for: return a wider dtype."
             )
         if refusal or self.leaves_the_range:
             return refusal or _RANGE

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from lastbit import _compat
-from lastbit._audit.blame.shadow import as_traced, is_input, narrowed, widened
+from lastbit._audit.blame.shadow import as_traced, is_input, narrowed, unfoldable, widened
 from lastbit._audit.blame.target import distance
 from lastbit._audit.experiment import Subject, compiled
 from lastbit._audit.referee import Truth
@@ -47,6 +47,9 @@ class Widening(Reference):
     modes: Array
     numbers: Mapping[Key, int]
     in_float32_range: bool
+
+    def constant(self, value: Any, aval: Any) -> Value:
+        return unfoldable(super().constant(value, aval), self.modes)
 
     def _rounded(self, x: Value, aval: Any, mode: Array, to_own: Array) -> Value:
         if not isinstance(x, Words):
@@ -104,6 +107,9 @@ class Narrowing(Plain):
     modes: Array
     numbers: Mapping[Key, int]
     dtype: np.dtype
+
+    def constant(self, value: Any, aval: Any) -> Value:
+        return unfoldable(super().constant(value, aval), self.modes)
 
     def _rounded(self, x: Value, applies: Array) -> Value:
         if not isinstance(x, Words):

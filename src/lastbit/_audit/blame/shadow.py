@@ -62,6 +62,16 @@ def as_traced(
     return [widened(_kept(x.head), words) if isinstance(x, Words) else x for x in results]
 
 
+def unfoldable(x: Value, modes: Array) -> Value:
+    """A scalar constant that the compiler cannot see, as no mode is negative.
+
+    XLA on CPU fails with "Unknown MLIR failure" on a long chain of choices between constants.
+    """
+    if not isinstance(x, Words) or x.shape or not modes.size:
+        return x
+    return x.map(lambda word: jnp.where(modes[0] < 0, jnp.ones_like(word) / 3, word))
+
+
 def _stored(x: Value) -> Value:
     """XLA copies the chain behind a value into each reader, and here every value has an observer.
 

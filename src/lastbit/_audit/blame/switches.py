@@ -9,7 +9,7 @@ from jax import Array
 
 from lastbit import _compat
 from lastbit._audit.blame.ledger import Key
-from lastbit._audit.blame.shadow import as_traced, narrowed, widened
+from lastbit._audit.blame.shadow import as_traced, narrowed, unfoldable, widened
 from lastbit._interpreter.arithmetic import Call, Value
 from lastbit._transforms.reference import Reference
 from lastbit._words import Words, loops, order
@@ -30,6 +30,9 @@ class Switched(Reference):
     modes: Array
     numbers: Mapping[Key, int]
     products: Mapping[int, int]  # for each sum of a product, which operand that is
+
+    def constant(self, value: Any, aval: Any) -> Value:
+        return unfoldable(super().constant(value, aval), self.modes)
 
     def at_site(self, call: Call, compute: Callable[[Call], Sequence[Value]]) -> Sequence[Value]:
         reference = Reference(self.words)
