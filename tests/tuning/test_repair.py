@@ -142,6 +142,20 @@ def test_the_demo_s_training_step_is_repaired():
     assert lb.audit(fixed, blame=False)(*args).digits >= 1.4
 
 
+def test_a_function_with_collectives_is_repaired():
+    mesh = jax.make_mesh((4,), ("i",))
+
+    @jax.shard_map(mesh=mesh, out_specs=jax.P())
+    def spread(x):
+        mean = jax.lax.pmean(jnp.mean(x), "i")
+        return jax.lax.pmean(jnp.mean(x * x), "i") - mean * mean
+
+    x = 300 + np.random.default_rng(0).standard_normal(64, np.float32)
+    sharded, true = jax.device_put(x, jax.NamedSharding(mesh, jax.P("i"))), np.float64(x).var()
+    fixed = lb.Plan.from_json(lb.repair(spread)(sharded).to_json()).apply(spread)
+    assert abs(fixed(sharded) / true - 1) < 1e-6 < 1e-4 < abs(spread(sharded) / true - 1)
+
+
 def accumulation():
     x, ids = jnp.full(3000, 0.3, jnp.bfloat16), np.zeros(3000, int)
     return lambda x: jax.ops.segment_sum(x, ids, 1), [x], 3000 * float(x[0]), "summed in float32"

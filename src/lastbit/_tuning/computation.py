@@ -6,6 +6,7 @@ import re
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -56,8 +57,9 @@ class Computation:
 
 def _listed(site: Site, names: Sequence[str]) -> str:
     def plain(value: Any) -> Any:
-        is_sequence = isinstance(value, tuple | list)
-        return [plain(v) for v in value] if is_sequence else value if value is None else int(value)
+        if isinstance(value, tuple | list):
+            return [plain(v) for v in value]
+        return int(value) if isinstance(value, Integral) else value  # or a mapped axis's name
 
     shown = [f"{name}={plain(site.params[name])}" for name in names if name in site.params]
     return f"[{', '.join(shown)}]" if shown else ""

@@ -20,6 +20,8 @@ from lastbit._audit.program import uses_refs
 from lastbit._audit.referee import Referee, Result, Truth
 from lastbit._formats import FLOAT64, is_inexact, precision
 from lastbit._interpreter.arguments import ArgumentSplitter
+from lastbit._interpreter.sites import sites_of
+from lastbit._interpreter.walk import CALLBACKS
 from lastbit._transforms.stored import Stored
 
 _CEILING = 1e30  # of an error over its allowance
@@ -152,7 +154,9 @@ class Goal:
                 if i not in leaves
             )
             spare = spare if all(exact) else -math.inf
-        return Score(digits, spare, _seconds(compiled, jax.device_put(self._inputs[0])))
+        calls_back = any(site.name in CALLBACKS for site in sites_of(self.subjects[0].jaxpr))
+        runs = 1 if calls_back else 30  # each one repeats the function's prints
+        return Score(digits, spare, _seconds(compiled, jax.device_put(self._inputs[0]), runs))
 
     def allowances(self, truth: Truth) -> list[Any]:
         """For each result, the absolute error that just meets the goal, as `Target.units`."""
@@ -188,9 +192,9 @@ class Goal:
         ]
 
 
-def _seconds(compiled: Callable[..., Any], inputs: Sequence[Any]) -> float:
+def _seconds(compiled: Callable[..., Any], inputs: Sequence[Any], most: int) -> float:
     times: list[float] = []
-    while len(times) < 2 or (len(times) < 30 and sum(times) < 0.3):
+    while len(times) < most and (len(times) < 2 or sum(times) < 0.3):
         started = time.perf_counter()
         jax.block_until_ready(compiled(*inputs))
         times.append(time.perf_counter() - started)
