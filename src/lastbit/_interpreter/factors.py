@@ -66,6 +66,6 @@ def stacked_factors(jaxpr: _compat.Jaxpr, arithmetic: Arithmetic) -> Stacks:
 
 def factor_inputs(jaxpr: _compat.Jaxpr, arithmetic: Arithmetic) -> list[bool]:
     """Which inputs of a backward pass with a loop are read only as factors."""
-    found: Stacks = {}
-    flags = _factors(jaxpr.jaxpr, [False] * len(jaxpr.out_avals), arithmetic, None, found)
-    return [flag and bool(found and arithmetic.factor_format()) for flag in flags]
+    if not stacked_factors(jaxpr, arithmetic):
+        return [False] * len(jaxpr.in_avals)
+    return _factors(jaxpr.jaxpr, [False] * len(jaxpr.out_avals), arithmetic, None, {})

@@ -129,12 +129,8 @@ def split(
         residual_layout += [format] * store
         kept.append(store)
 
-    is_factor = [
-        flag and store and aval.dtype == FLOAT32
-        for flag, store, aval in zip(
-            factor_inputs(later, arithmetic), kept[first:], avals, strict=False
-        )
-    ]
+    uses = zip(factor_inputs(later, arithmetic), kept[first:], avals, strict=False)
+    is_factor = [narrow and store and aval.dtype == FLOAT32 for narrow, store, aval in uses]
     known = _compat.without_dead_code(_saving_factors(known, [False] * first + is_factor), kept)
     passed = tuple(sorted({i for source in sources for i in source}))
 

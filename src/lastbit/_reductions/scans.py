@@ -104,12 +104,8 @@ def _with_carries(x: Words, axis: int, reverse: bool, size: int, format: Format)
         digits = lax.fori_loop(0, -((high - low) // -bits), add, digits)
         shape = jax.eval_shape(over.sum, digits).shape
         outline += over.spread(outline_if(special, lambda: own.sum(lambda t: t.outline), shape))
-        padded = Words(part.padded(), part.count)
-        return (
-            jax.tree.map(put, results, padded),
-            digits,
-            jnp.where(jnp.isfinite(outline), 0, outline),
-        )
+        results = jax.tree.map(put, results, Words(part.padded(), part.count))
+        return results, digits, jnp.where(jnp.isfinite(outline), 0, outline)
 
     empty = Words([movable(jnp.zeros(x.shape, format.dtype))] * format.count, format.count)
     start = empty, jnp.zeros(across(windows), np.int64), jnp.zeros(across(1), OUTLINE)

@@ -26,9 +26,9 @@ def _scaled_norm(
     result_dtype, x = real_dtype(x.dtype), x.astype(at_least(x.dtype, FLOAT32))
     sizes = jnp.abs(x)
     if len(axes) == 2 and ord not in (2, "nuc"):
-        sums = Statistic("sum", (axes[0] if ord in (1, -1) else axes[1],), sizes.dtype)(sizes)
-        axis = axes[1] - (axes[0] < axes[1]) if ord in (1, -1) else axes[0] - (axes[1] < axes[0])
-        end = sums.max(axis, initial=0) if ord in (1, np.inf) else sums.min(axis)
+        summed = axes[0] if ord in (1, -1) else axes[1]
+        sums = jnp.expand_dims(Statistic("sum", (summed,), sizes.dtype)(sizes), summed)
+        end = sums.max(axes, initial=0) if ord in (1, np.inf) else sums.min(axes)
         return end.astype(result_dtype)
     if len(axes) == 1 and ord in (0, np.inf, -np.inf):
         return jnp.linalg.norm(sizes, ord, axes[0]).astype(result_dtype)

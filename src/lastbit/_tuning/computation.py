@@ -136,7 +136,8 @@ def _follows_a_size(a: float, b: float, old: Computation, new: Computation) -> b
         moved += [a + share * (t - s) for share in (1, -1, 0.5, -0.5)]
         return any(math.isclose(b, value, rel_tol=1e-6) for value in moved)
 
-    return any(explains(s, t) for s in old.sizes for t in new.sizes if s != t)
+    kept = set(old.sizes) & set(new.sizes)
+    return any(explains(s, t) for s in old.sizes for t in new.sizes if not {s, t} <= kept)
 
 
 def _has_other_unit_axes(old: Computation, new: Computation) -> bool:
