@@ -41,7 +41,6 @@ def everything(x, ids):
     return *totals, lb.cumsum(x)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("count", [pytest.param(2, marks=SLOW), pytest.param(4, marks=SLOW), 8])
 def test_sharded_inputs_give_the_same_bits(count):
     expected = jax.jit(everything)(X, IDS)
@@ -125,7 +124,6 @@ def test_groups_masks_and_unchecked_maps():
     same_floats(count.ravel(), [8] * 8)
 
 
-@pytest.mark.slow
 def test_two_processes_agree_with_one(tmp_path):
     np.save(tmp_path / "x.npy", X)
     with socket.socket() as probe:

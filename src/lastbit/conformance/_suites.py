@@ -23,6 +23,7 @@ _PREFIX = "case_"
 # What a primitive leaves open must not count against a backend.
 _DEFINED_PART: dict[str, Callable[[Any], Any]] = {
     "cholesky": jax.numpy.tril,
+    "eig": lambda result: (result[0].real.sort(), result[0].imag.sort()),  # in any order
     "eigh": lambda result: (abs(result[0]), result[1]),  # vectors have any sign
     "qr": lambda result: abs(result[1]),
     "svd": lambda result: min(jax.tree.leaves(result), key=lambda x: x.ndim),
