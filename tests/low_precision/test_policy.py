@@ -150,6 +150,7 @@ def scoped(a):
     return jnp.sum(inner @ a)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn"])
 def test_a_loop_saves_narrow_factors_and_gives_the_same_gradient(dtype):
     def layer(x, w):

@@ -157,7 +157,7 @@ def test_dot_products_are_correctly_rounded(dtype):
     same_values(lb.dot(a, b[:5].T), nearest(exact(a) @ exact(b[:5].T), dtype))
 
 
-@pytest.mark.slow_except("*float32")
+@pytest.mark.slow
 @each(["bfloat16", "float32", "float64"])
 def test_long_products_and_variances_are_exact_whether_or_not_one_pass_is_enough(dtype):
     rng, n, info = np.random.default_rng(9), 17_003, jnp.finfo(dtype)
@@ -193,7 +193,7 @@ def test_many_outputs_are_made_in_slabs_with_the_same_values(dtype):
     same_floats(ends.astype(float), [np.inf, np.inf, np.nan, np.nan])
 
 
-@pytest.mark.slow_except("float32-var", "float32-cumsum", "bfloat16-short rows")
+@pytest.mark.slow_except("float32-cumsum", "bfloat16-short rows")
 @pytest.mark.parametrize(
     "work", ["sum", "var", "norm", "dot", "cumsum", "short rows", "row variances", "embedding"]
 )
