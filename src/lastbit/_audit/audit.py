@@ -1,34 +1,54 @@
 """`lastbit.audit`."""
 
 import functools
+import math
 from collections.abc import Callable, Iterable
+from dataclasses import replace
+from numbers import Real
 from typing import Any, ParamSpec
 
 from lastbit._audit import memory
 from lastbit._audit.calls import caller_for, name_of
+from lastbit._audit.metrics import metric_of, require_picker
+from lastbit._audit.program import Options
 from lastbit._audit.report import Report
+from lastbit._engine.deadline import Deadline
+from lastbit._engine.shards import spans_processes
 from lastbit._interpreter.arguments import ArgumentSplitter
 
 P = ParamSpec("P")
 
 
+def require_number(value: Any, name: str) -> None:
+    if value is not None and not (isinstance(value, Real) and 0 <= float(value) < math.inf):
+        raise ValueError(f"{name} must be a finite number, 0 or more, not {value!r}.")
+
+
 def audit(
     fun: Callable[P, Any],
     *,
+    metric: str | Callable[[Any, Any], Any] | None = None,
+    outputs: Callable[[Any], Any] | None = None,
+    seconds: float | None = None,
     blame: bool = True,
     elementwise: bool = False,
     max_bytes: float | None = None,
     static_argnums: int | Iterable[int] | None = None,
     static_argnames: str | Iterable[str] | None = None,
 ) -> Callable[P, Report]:
-    """Make `fun` return a `Report` of its rounding error.
+    """Make `fun` return a `Report` of its rounding error, with a verdict.
 
     The result of `jax.jit(fun)` is compared with the reference: the same program on
     the same input values, run in float64 or wider, until its own rounding does not matter.
 
     Args:
         fun: a function that `jax.jit` accepts.
-        blame: where digits are lost, find the lines that lost them.
+        metric: "kl", "top1", "rms", or a function of `(value, reference)` that returns a
+            scalar. Smaller is better. It gives `report.metric`.
+        outputs: a function that picks the part of the result to judge. The report is of that part.
+        seconds: after which the audit returns what it knows. `fun` itself always runs to its end.
+        blame: follow the error to the lines that made it. Without that, the verdict on lost
+            digits is "unknown".
         elementwise: judge each element by its own size, not by the largest of its array.
         max_bytes: raise MemoryError, before anything runs, if the audit is estimated to
             need more. By default 16 GiB.
@@ -36,13 +56,17 @@ def audit(
             arrays nor Python numbers are always static.
     """
     memory.limit_of(max_bytes)
+    require_number(seconds, "seconds")
+    require_picker(outputs)
+    options = Options(elementwise, blame, max_bytes, metric_of(metric))
     splitter = ArgumentSplitter(fun, static_argnums, static_argnames)
     caller = caller_for(fun)
 
     @functools.wraps(fun, updated=())
     def audited(*args: P.args, **kwargs: P.kwargs) -> Report:
         shape, inputs = splitter.split(args, kwargs)
-        value, program = caller.call(shape, inputs, max_bytes)
-        return program.report(name_of(fun), inputs, value, elementwise, blame, max_bytes)
+        deadline = Deadline(seconds, is_shared=any(map(spans_processes, inputs)))
+        value, program = caller.picking(outputs).call(shape, inputs, max_bytes)
+        return replace(program.report(name_of(fun), inputs, value, options, deadline), args=args)
 
     return audited

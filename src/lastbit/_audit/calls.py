@@ -6,6 +6,7 @@ from typing import Any
 import jax
 
 from lastbit import _compat
+from lastbit._audit.metrics import picked
 from lastbit._audit.program import Program, Programs
 from lastbit._interpreter.arguments import CallShape, per_function
 
@@ -13,13 +14,20 @@ from lastbit._interpreter.arguments import CallShape, per_function
 class Caller:
     """Runs one function on flat inputs, and keeps what it has compiled."""
 
-    def __init__(self, get_fun: Callable[[], Callable[..., Any]]) -> None:
+    def __init__(
+        self, get_fun: Callable[[], Callable[..., Any]], get_outputs: Any = lambda: None
+    ) -> None:
         def flat(shape: CallShape, *inputs: Any) -> Any:
-            return shape.flat(get_fun())(*inputs)
+            return picked(get_outputs(), shape.flat(get_fun())(*inputs))
 
         flat.__name__ = flat.__qualname__ = name_of(get_fun())  # for JAX's error messages
         self._jitted = jax.jit(flat, static_argnums=0)
         self._programs = Programs()
+        self._parts = per_function(lambda get_part: Caller(get_fun, get_part))
+
+    def picking(self, outputs: Callable[[Any], Any] | None) -> "Caller":
+        """The caller for a part of the result. It lasts only as long as `outputs` does."""
+        return self if outputs is None else self._parts(outputs)
 
     def call(
         self, shape: CallShape, inputs: Sequence[Any], max_bytes: float | None = None

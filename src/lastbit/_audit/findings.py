@@ -34,7 +34,8 @@ class Finding:
 
     Attributes:
         kind: "cancellation", "accumulation", "narrowing cast", "inaccurate primitive",
-            "overflow", "underflow", "nan", "constant", "comparison", "compiler" or "rounding".
+            "overflow", "underflow", "nan", "constant", "comparison", "compiler", "instability"
+            or "rounding".
         share: its part of the output's error, from 0 to 1.
         detail: what happened there, in a sentence.
         advice: what to do about it.
@@ -44,6 +45,10 @@ class Finding:
         digits_before, digits_after: correct digits of its worst operand, and of its result.
         operands, result: at the worst element. A sum shows its term with the largest error.
         fed_by: the lines whose rounding it magnified, nearest first.
+        scope, stack, iteration: where it is worst. The stack runs from the audited function to
+            `location`. The iteration is that of the outermost loop, or None outside any.
+        digits_if_fixed: the digits of the worst result, measured with this line and the sensitive
+            values around it in the reference's precision. None if that does not help.
     """
 
     kind: str
@@ -60,6 +65,10 @@ class Finding:
     operands: tuple[Element, ...]
     result: Element
     fed_by: tuple[Location, ...]
+    scope: str = ""
+    stack: tuple[Location, ...] = ()
+    iteration: int | None = None
+    digits_if_fixed: float | None = None
 
     @property
     def file(self) -> str:
@@ -72,6 +81,28 @@ class Finding:
     @property
     def source(self) -> str:
         return self.location.source
+
+
+@dataclass(frozen=True)
+class Line:
+    """A line of the error's budget: the share of the error that its own roundings make."""
+
+    file: str
+    line: int
+    source: str
+    share: float
+
+
+@dataclass(frozen=True)
+class Scope:
+    """The same for the sites of one scope, with the correct digits of what it hands on.
+
+    `name` is a path such as "layer_3/attention", and is empty outside any scope.
+    """
+
+    name: str
+    share: float
+    digits: float
 
 
 @dataclass(frozen=True)
@@ -99,9 +130,9 @@ class Loop:
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """Everything but the outputs' errors. Tensors and loops are recorded only with findings."""
+    """Everything but the outputs' errors. The scopes are in the order in which they ran."""
 
-    reference: str  # "float64", "float64 pairs" or "four float64 words"
+    reference: str  # "float64", "float64 pairs" or "four float64 words"; empty without one
     doubt: str = ""  # why the reference is not trusted; empty if it is
     limits: tuple[str, ...] = ()  # a sentence for each thing that the reference cannot see past
     input_digits: float | None = None  # what rounding the inputs would leave, if it was measured
@@ -111,6 +142,12 @@ class Diagnosis:
     loops: tuple[Loop, ...] = ()
     # The lines of the user's files that the locations name, as they were at the audit.
     sources: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    verdict: str = ""  # empty where the digits alone must tell, as in a report from before verdicts
+    reason: str = ""
+    lines: tuple[Line, ...] = ()
+    scopes: tuple[Scope, ...] = ()
+    metric_name: str = ""
+    metric: float | None = None
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,7 @@ def _column(file: str, line: int | None, offset: int | None) -> int | None:
     )
 
 
-def _location(frame: Any) -> Location:
+def location_of(frame: Any) -> Location:
     file, line = frame.file_name, frame.start_line
     return Location(
         file,
@@ -49,7 +49,7 @@ def locate(site: Site) -> Location:
     """A transformed function that no line of the user's calls is placed at its own first line."""
     inside = (s for jaxpr in jaxprs_in_params(site.params) for s in sites_of(jaxpr, site))
     frame = site.user_frame() or next(filter(None, map(Site.user_frame, inside)), None)
-    return _location(frame) if frame else _UNKNOWN
+    return location_of(frame) if frame else _UNKNOWN
 
 
 def library_frames(site: Site) -> list[Location]:
@@ -63,7 +63,7 @@ def library_frames(site: Site) -> list[Location]:
         )
         if is_library_file(frame.file_name) and "-packages" in frame.file_name and not is_plumbing:
             found.append(frame)
-    return [_location(frame) for frame in found]
+    return [location_of(frame) for frame in found]
 
 
 def sources_of(locations: Iterable[Location]) -> dict[str, tuple[str, ...]]:

@@ -1,93 +1,87 @@
-"""From results and their references to errors and digits."""
+"""From results and their references to errors and digits. Large ones stay on their devices."""
 
 import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
-from lastbit._audit.leaves import Leaf, Terms, distance, largest, sizes_of
+from lastbit._audit.leaves import Leaf, distance, reference_terms, sizes_of, widen
 from lastbit._audit.report import Output
-from lastbit._formats import precision
+from lastbit._engine.cache import anywhere
+from lastbit._engine.shards import to_host
+from lastbit._formats import FLOAT64, precision
 from lastbit._formats.ulps import ulp
 
 _BINS = 64
 
 
-def measure(leaves: Sequence[Leaf], elementwise: bool) -> tuple[Output, ...]:
-    """The errors of each leaf. They are judged together, since a zero has no scale of its own."""
-    with np.errstate(all="ignore"):
-        sizes = [sizes_of(leaf.reference) for leaf in leaves]
-        overall = max(map(largest, sizes), default=0.0)
-        return tuple(
-            _measure_leaf(leaf, size, overall, elementwise)
-            for leaf, size in zip(leaves, sizes, strict=True)
+def _ulp(xp: Any, sizes: Any, dtype: np.dtype, words: int) -> Any:
+    if xp is np:
+        return ulp(sizes, dtype, words)
+    least = max(int(jnp.finfo(dtype).minexp) + 1024 - precision(dtype), 1)
+    fields = xp.maximum((sizes.view(np.int64) >> 52) + 1 - words * precision(dtype), least)
+    return (fields << 52).view(FLOAT64)
+
+
+@anywhere
+def _errors(xp: Any, value: Any, exact: Any, *, dtype: np.dtype) -> Any:
+    """The largest error, size, relative error and ulps; any true NaN; and the counts by ulps."""
+    reference = reference_terms(exact, xp)
+    errors, sizes = distance(widen(value, xp), reference, xp), sizes_of(reference, xp)
+    ulps = xp.asarray(errors / _ulp(xp, sizes, dtype, len(value)))
+    relative = xp.where(errors == 0, 0.0, errors / sizes)
+    tops = [x.max(initial=0) for x in (errors, sizes, relative, ulps, xp.isnan(reference[0]))]
+    # The exponent field of the float just below an error is its bin: up to 1/2, 1, 2, 4 and so on.
+    fields = (xp.asarray(xp.maximum(ulps, 0.5)).view(np.int64) - 1) >> 52
+    bins = xp.where(xp.isinf(ulps), _BINS, xp.minimum(fields - 1021, _BINS - 1))
+    if xp is np:
+        return np.array(tops, float), np.bincount(bins.ravel(), minlength=_BINS + 1)
+    counts = xp.zeros(_BINS + 1, int).at[bins.astype(np.int8)].add(1, wrap_negative_indices=False)
+    return xp.array(tops, float), counts
+
+
+def measure(leaves: Sequence[Leaf], elementwise: bool) -> tuple[list[Output], list[float]]:
+    """The errors of each leaf, and the size that its normwise digits are relative to.
+
+    They are judged together, since a zero has no scale of its own.
+    """
+    found = [
+        [to_host(x).tolist() for x in _errors(leaf.value, leaf.reference, dtype=leaf.dtype)]
+        for leaf in leaves
+    ]
+    overall = max((tops[1] for tops, _ in found), default=0.0)
+    outputs, scales = [], []
+    for leaf, ((error, size, relative, ulps, has_nan), counts) in zip(leaves, found, strict=True):
+        words = len(leaf.value)
+        full = min(words * precision(leaf.dtype), leaf.reference_bits) * math.log10(2)
+        is_zero = size < overall and size <= leaf.noise
+        borrows_scale = is_zero and 0 < error < math.inf
+        normwise = digits_of(error, overall if borrows_scale else size, full)
+        by_element = normwise if borrows_scale else digits_of(relative, 1.0, full)
+        scales.append(overall if is_zero else size)
+        outputs.append(
+            Output(
+                path=leaf.path,
+                dtype=leaf.dtype,
+                digits=by_element if elementwise else normwise,
+                max_abs_error=error,
+                max_rel_error=relative,
+                max_ulps=ulps,
+                _words=words,
+                _full_digits=full,
+                _normwise_digits=normwise,
+                _elementwise_digits=by_element,
+                _borrows_scale=borrows_scale,
+                _reference_has_nan=bool(has_nan),
+                _ulp_counts=(*np.trim_zeros(counts[:_BINS], "b"), counts[_BINS]),
+            )
         )
+    return outputs, scales
 
 
-def _measure_leaf(leaf: Leaf, sizes: np.ndarray, overall: float, elementwise: bool) -> Output:
-    words = len(leaf.value)
-    bits = min(words * precision(leaf.dtype), leaf.reference_bits)
-    full = bits * math.log10(2)
-    errors = distance(leaf.value, leaf.reference)
-    error, size = largest(errors), largest(sizes)
-    relative = largest(np.where(errors == 0, 0.0, errors / sizes))
-    ulps = np.asarray(errors / ulp(sizes, leaf.dtype, words))
-
-    borrows_scale = 0 < error < math.inf and size < overall and size <= leaf.noise
-    normwise = _digits(error, overall if borrows_scale else size, full)
-    by_element = normwise if borrows_scale else _digits(relative, 1.0, full)
-    return Output(
-        path=leaf.path,
-        dtype=leaf.dtype,
-        digits=by_element if elementwise else normwise,
-        max_abs_error=error,
-        max_rel_error=relative,
-        max_ulps=largest(ulps),
-        _words=words,
-        _full_digits=full,
-        _normwise_digits=normwise,
-        _elementwise_digits=by_element,
-        _borrows_scale=borrows_scale,
-        _reference_has_nan=bool(np.isnan(leaf.reference[0]).any()),
-        _ulp_counts=_histogram(ulps),
-    )
-
-
-def _histogram(ulps: np.ndarray) -> tuple[int, ...]:
-    """Counts of errors up to 1/2, 1, 2, 4 ulps and so on, and then of infinite ones."""
-    # The exponent field of the float just below an error is its bin.
-    fields = (np.maximum(ulps.ravel(), 0.5).view(np.int64) - 1) >> 52
-    counts = np.bincount(fields - 1021, minlength=1026)
-    infinite = np.count_nonzero(np.isinf(ulps))
-    counts[1025] -= infinite
-    counts[_BINS - 1] = counts[_BINS - 1 :].sum()
-    return (*np.trim_zeros(counts[:_BINS], "b").tolist(), int(infinite))
-
-
-def has_lost_digits(output: Output) -> bool:
-    """Whether a leaf's error is worth explaining: a digit, or half of a very narrow dtype's."""
-    return output._digits_lost >= min(1, output._full_digits / 2)
-
-
-def scale_of(leaf: Leaf, output: Output, overall: float, elementwise: bool) -> Any:
-    """What `output`'s errors were divided by."""
-    if output._borrows_scale:
-        return np.float64(overall)
-    sizes = sizes_of(leaf.reference)
-    return sizes if elementwise else np.float64(largest(sizes))
-
-
-def digits_of(value: Terms, leaf: Leaf, output: Output, overall: float, elementwise: bool) -> float:
-    """The digits that another value would have, judged as `output` was."""
-    errors, scale = distance(value, leaf.reference), scale_of(leaf, output, overall, elementwise)
-    with np.errstate(all="ignore"):
-        return _digits(
-            largest(np.where(errors == 0, 0.0, errors / scale)), 1.0, output._full_digits
-        )
-
-
-def _digits(error: float, scale: float, full: float) -> float:
+def digits_of(error: float, scale: float, full: float) -> float:
     if error == 0:
         return full
     if error >= scale:

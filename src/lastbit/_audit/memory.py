@@ -12,7 +12,6 @@ DEFAULT_MAX_BYTES = 16 << 30
 
 _NOT_STORED = frozenset({"broadcast_in_dim", "iota", "reshape", "squeeze", "transpose"})
 _COPIES = 2  # the reference beside its perturbed run, or beside the program's own values
-_HOST_COPIES = 4  # of each result, while its errors are measured
 
 
 def _elements(variable: Any) -> int:
@@ -45,9 +44,10 @@ def _peak(jaxpr: Any) -> int:
 
 def bytes_per_word(jaxpr: Any) -> int:
     """The memory of an audit, for each float64 word of its reference."""
-    inputs = sum(map(_elements, [*jaxpr.constvars, *jaxpr.invars]))
+    # A kernel widens what it reads of the inputs, and no more.
+    widened = max(map(_elements, [*jaxpr.constvars, *jaxpr.invars]), default=0)
     outputs = sum(map(_elements, jaxpr.outvars))
-    return 8 * (_COPIES * (inputs + _peak(jaxpr)) + _HOST_COPIES * outputs)
+    return 8 * (widened + _COPIES * _peak(jaxpr) + outputs)
 
 
 def limit_of(max_bytes: float | None) -> float:

@@ -49,6 +49,11 @@ def verdict(report: Report) -> str:
     )
 
 
+def brief_digits(report: Report) -> str:
+    worst = report._worst
+    return f"{worst.digits:.1f} of {worst._full_digits:.1f} digits" if worst else "no floats"
+
+
 def placement(report: Report) -> str:
     """Where the call ran, if the report says."""
     if report.platform is None:

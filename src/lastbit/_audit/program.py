@@ -1,38 +1,45 @@
-"""A traced function with its compiled reference."""
+"""A traced function, and the audit of one of its calls."""
 
-import math
+import functools
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
-from lastbit._audit import memory
-from lastbit._audit.blame.inquiry import Inquiry
-from lastbit._audit.blame.target import Target, narrowest_that_shows, target_of
-from lastbit._audit.experiment import Subject, wide_context
-from lastbit._audit.findings import Diagnosis
-from lastbit._audit.leaves import (
-    Leaf,
-    identical,
-    largest,
-    reference_terms,
-    sizes_of,
-    total,
-    widen,
-)
+from lastbit._audit import memory, phrases
+from lastbit._audit.blame.examiner import Examiner, Measured
+from lastbit._audit.findings import Diagnosis, Placement
+from lastbit._audit.leaves import identical, reference_terms, total, widen
 from lastbit._audit.limits import limits_of
-from lastbit._audit.locations import sources_of
-from lastbit._audit.measure import digits_of, has_lost_digits, measure
+from lastbit._audit.metrics import Metric
 from lastbit._audit.progress import progress
-from lastbit._audit.referee import WIDTH_NAMES, Referee, Result, Truth
-from lastbit._audit.report import Output, Report
-from lastbit._audit.shards import local_copy, placed_like, placement_of, spans_processes
-from lastbit._formats import FLOAT64, is_inexact, precision
+from lastbit._audit.referee import WIDTH_NAMES, Referee, Result
+from lastbit._audit.report import Report
+from lastbit._audit.target import targets_of
+from lastbit._engine.cache import is_for_host
+from lastbit._engine.deadline import Deadline, OutOfTime
+from lastbit._engine.shards import local_copy, placed_like, spans_processes
+from lastbit._engine.subject import Subject, wide_context, with_automatic_axes
+from lastbit._formats import is_inexact
 from lastbit._transforms.number import DoubleDouble
-from lastbit._words.subnormals import from_float64
+from lastbit._words import Words
+from lastbit._words.subnormals import from_float64, to_float64
+
+_NO_REFERENCE = Diagnosis("", "The time ran out before it was computed.")
+
+
+@dataclass(frozen=True)
+class Options:
+    """Those of `audit`. Here `max_bytes` only limits the widening."""
+
+    elementwise: bool = False
+    blame: bool = True
+    max_bytes: float | None = None
+    metric: Metric | None = None
 
 
 def _is_multiword(x: Any) -> bool:
@@ -60,7 +67,7 @@ class Program:
         self._referee = Referee(self._subject, self._results)
         self._bytes_per_word = memory.bytes_per_word(self._subject.jaxpr.jaxpr)
         self._limits = limits_of(self._subject.jaxpr.jaxpr)
-        self._inquiries: dict[int, Inquiry] = {}
+        self._examiner = Examiner(self._subject, self._results)
 
     def require_memory(self, max_bytes: float | None) -> None:
         needed, limit = self._bytes_per_word * self._referee.least_words, memory.limit_of(max_bytes)
@@ -82,96 +89,67 @@ class Program:
         name: str,
         inputs: Sequence[Any],
         value: Any,
-        elementwise: bool,
-        blame: bool = True,
-        max_bytes: float | None = None,
+        options: Options,
+        deadline: Deadline | None = None,
     ) -> Report:
         """The audit of the call that took the flat `inputs` and returned `value`.
 
-        The caller has asked `require_memory`. Here `max_bytes` only limits the widening.
+        The caller has asked `require_memory`.
         """
         results, tree = jax.tree.flatten(value, is_leaf=_is_multiword)
-        arrays, limit = self._subject.arrays(self.as_traced(inputs)), memory.limit_of(max_bytes)
+        if options.metric:
+            options.metric.require_suited(results)
+        arrays, deadline = self._subject.arrays(self.as_traced(inputs)), deadline or Deadline()
+        arrays_out, limit = jax.tree.leaves(value), memory.limit_of(options.max_bytes)
+        placement = _placement(arrays_out, inputs)
+        words = [list(map(with_automatic_axes, _words(result))) for result in results]
         with progress(name) as step:
             step("computing the reference", 0.05)
-            truth = self._referee.settle(
-                arrays, elementwise, lambda words: words * self._bytes_per_word <= limit
-            )
-            leaves = self._leaves(results, truth)
-            outputs = dict(zip(leaves, measure(list(leaves.values()), elementwise), strict=True))
-            differing = [
-                i
-                for i, result in enumerate(results)
-                if i not in leaves and not identical(result, truth.references[i][0])
-            ]
-            diagnosis = Diagnosis(WIDTH_NAMES[truth.words], truth.doubt, self._limits)
-            lost = {i: output for i, output in outputs.items() if has_lost_digits(output)}
-            if blame and (lost or differing):
-                overall = max(
-                    (largest(sizes_of(x.reference)) for x in leaves.values()), default=0.0
+            try:
+                truth = self._referee.settle(
+                    arrays,
+                    options.elementwise,
+                    lambda n: n * self._bytes_per_word <= limit,
+                    deadline,
                 )
-                if lost:
-                    found = self._conditioning(arrays, truth, leaves, lost, overall, elementwise)
-                    diagnosis = replace(diagnosis, **found)
-                enough = narrowest_that_shows(truth, leaves, lost, overall, elementwise)
-                target = target_of(enough, leaves, lost, overall, differing, elementwise)
-                diagnosis = self._blame(diagnosis, arrays, enough.words, target, step)
+            except OutOfTime:
+                local = local_copy((value, None)) if any(map(spans_processes, arrays_out)) else None
+                return Report(value, None, (), name, (), _NO_REFERENCE, placement, local)
+            diagnosis = Diagnosis(WIDTH_NAMES[truth.words], truth.doubt, self._limits)
+            if options.metric:
+                figure = options.metric(tree, words, truth.references)
+                diagnosis = replace(diagnosis, metric_name=options.metric.name, metric=figure)
+            with wide_context():
+                targets = targets_of(truth.leaves(self._results, words), options.elementwise)
+                differing = [
+                    i
+                    for i in range(len(results))
+                    if i not in targets and not identical(words[i][0], truth.references[i][0])
+                ]
+            outputs = tuple(target.output for target in targets.values())
+            paths = tuple(self._results[i].path for i in differing)
+            report = Report(value, None, outputs, name, paths, diagnosis, placement)
+            if options.blame:
+                digits = phrases.brief_digits(report)
+                measured = Measured(arrays, truth, targets, differing, options.metric)
+                found = self._examiner.examine(
+                    measured, deadline, lambda doing, done: step(f"{digits}; {doing}", done)
+                )
+                diagnosis = replace(diagnosis, **found)
         accurate = jax.tree.unflatten(tree, list(map(rounded_like, results, truth.references)))
         accurate = jax.tree.map(placed_like, accurate, value)
         # Saving must not need the other processes, which may not be saving too.
-        arrays_out = jax.tree.leaves(value)
         local = local_copy((value, accurate)) if any(map(spans_processes, arrays_out)) else None
-        placement = placement_of(arrays_out, inputs)
-        paths = tuple(self._results[i].path for i in differing)
-        return Report(
-            value, accurate, tuple(outputs.values()), name, paths, diagnosis, placement, local
-        )
+        return replace(report, accurate=accurate, _diagnosis=diagnosis, _local=local)
 
-    def _leaves(self, results: Sequence[Any], truth: Truth) -> dict[int, Leaf]:
-        bits = precision(FLOAT64) * truth.words
-        return {
-            i: Leaf(
-                self._results[i].path,
-                np.dtype(x.dtype),
-                terms_of(x),
-                reference_terms(exact),
-                bits,
-                noise,
-            )
-            for i, (x, exact, noise) in enumerate(
-                zip(results, truth.references, truth.noise, strict=True)
-            )
-            if is_inexact(x.dtype)
-        }
 
-    def _conditioning(
-        self,
-        arrays: Any,
-        truth: Truth,
-        leaves: dict[int, Leaf],
-        lost: dict[int, Output],
-        overall: float,
-        elementwise: bool,
-    ) -> dict[str, Any]:
-        """What the worst leaf would keep if only the inputs were off, by their own rounding."""
-        worst = max(lost, key=lambda i: lost[i]._severity)
-        moved = self._referee.run(truth.words, arrays, move_inputs=True)[worst]
-        digits = digits_of(reference_terms(moved), leaves[worst], lost[worst], overall, elementwise)
-        is_finite = math.isfinite(lost[worst].max_abs_error)
-        return {
-            "input_digits": digits,
-            "ill_conditioned": is_finite and digits < lost[worst].digits + 0.5,
-        }
-
-    def _blame(
-        self, diagnosis: Diagnosis, arrays: Any, words: int, target: Target, step: Any
-    ) -> Diagnosis:
-        if words not in self._inquiries:
-            step("listing the sites", 0.2)
-            self._inquiries[words] = Inquiry(self._subject, words, arrays)
-        found = self._inquiries[words].run(arrays, target, step)
-        locations = [item.location for items in found.values() for item in items]
-        return replace(diagnosis, sources=sources_of(locations), **found)
+def _placement(results: Sequence[Any], inputs: Sequence[Any]) -> Placement:
+    """Where a call ran: `jax.jit` leaves each result on all the devices of its program."""
+    arrays = [x for x in results if isinstance(x, jax.Array)]
+    arrays = arrays or [x for x in inputs if isinstance(x, jax.Array) and x.committed]
+    used: set[Any] = {device for x in arrays or [jnp.zeros(())] for device in x.sharding.device_set}
+    devices = sorted(used, key=lambda device: device.id)
+    return Placement(devices[0].platform, tuple(map(str, devices)), jax.process_index())
 
 
 class Programs:
@@ -203,9 +181,9 @@ def terms_of(result: Any) -> tuple[np.ndarray, ...]:
 
 def rounded_like(result: Any, exact: Sequence[Any]) -> Any:
     """The reference, rounded once to the type of `result`."""
-    if not is_inexact(result.dtype):
-        return exact[0]
     with wide_context():
+        if not is_inexact(result.dtype):
+            return exact[0] if result.dtype == jax.dtypes.float0 else jax.device_put(exact[0])
         if not _is_multiword(result):
             return _round(exact[0], np.dtype(result.dtype))
     terms = list(reference_terms(exact))
@@ -220,7 +198,17 @@ def rounded_like(result: Any, exact: Sequence[Any]) -> Any:
     return DoubleDouble.from_words(*words)
 
 
-_round = jax.jit(from_float64, static_argnums=1)
+def _round(x: Words, dtype: np.dtype) -> jax.Array:
+    # NumPy rounds once to its own dtypes, and needs no compiling.
+    if len(x.parts) == 1 and is_for_host(x.head) and issubclass(dtype.type, np.inexact):
+        with np.errstate(all="ignore"):
+            return jax.device_put(np.asarray(x.head).astype(dtype))
+    return _round_on_device(x, dtype)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _round_on_device(x: Words, dtype: np.dtype) -> jax.Array:
+    return from_float64(x.map(to_float64), dtype)
 
 
 def _returning_words(jaxpr: Any, results: Any) -> Any:

@@ -4,23 +4,34 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
-from lastbit._audit.experiment import Subject, compiled
-from lastbit._audit.leaves import distance, identical, largest, reference_terms, sizes_of
-from lastbit._audit.perturbed import AMPLITUDE, Perturbed, fingerprint, nudge
-from lastbit._audit.shaken import Shaken, shake_alone
-from lastbit._formats import FLOAT64, precision, real_dtype
+from lastbit._audit.leaves import Leaf, distance, identical, reference_terms, sizes_of
+from lastbit._audit.target import as_words
+from lastbit._engine.cache import LARGE, anywhere
+from lastbit._engine.deadline import Deadline, OutOfTime
+from lastbit._engine.kernels import Mode
+from lastbit._engine.perturbed import AMPLITUDE
+from lastbit._engine.replay import Replay
+from lastbit._engine.shards import to_host
+from lastbit._engine.subject import Subject, wide_context
+from lastbit._engine.walk import Walk
+from lastbit._formats import FLOAT32, FLOAT64, is_inexact, precision, real_dtype
 from lastbit._interpreter.errors import UnsupportedPrimitiveError
 from lastbit._transforms.reference import words_needed
 from lastbit._words import Words
+from lastbit._words.convert import round_to_odd
 
 WIDTH_NAMES = {1: "float64", 2: "float64 pairs", 4: "four float64 words"}
+FIND_A_BASIS = frozenset({"eig", "eigh", "svd"})
+HUGE = 1 << 24  # elements of all the results, from which memory is worth some trouble
 
 # The perturbed run moves some 300 times as far as rounding does; this leaves a margin of 5.
 _EXAGGERATION = AMPLITUDE / 8
 _SPARE_BITS = 4  # by which the reference must outdo the result's dtype
+_GROSS = 1e-4  # of a result's size: only eigenvalues that are as good as equal move it so far
 
 
 @dataclass(frozen=True)
@@ -30,6 +41,7 @@ class Result:
     path: str
     dtype: Any
     words: int
+    is_judged: bool = True
 
 
 @dataclass(frozen=True)
@@ -41,100 +53,181 @@ class Truth:
     noise: list[float]
     doubt: str
     narrower: "Truth | None" = None  # the attempt before
+    is_gross: bool = False  # whether each unsettled result is far from settled
+    basis_is_arbitrary: bool = False
+
+    def leaves(self, results: Sequence[Result], values: Sequence[Any]) -> dict[int, Leaf]:
+        """The judged floats. Each of `values` is a sequence of words."""
+        bits = precision(FLOAT64) * self.words
+        return {
+            i: Leaf(r.path, np.dtype(r.dtype), values[i], self.references[i], bits, self.noise[i])
+            for i, r in enumerate(results)
+            if r.is_judged and is_inexact(r.dtype)
+        }
+
+
+def grouped(results: Sequence[Result], outputs: Sequence[Any]) -> list[list[Any]]:
+    """The outputs of the jaxpr, by result."""
+    flat = iter(outputs)
+    return [[next(flat) for _ in range(result.words)] for result in results]
+
+
+@jax.jit
+def _in_float32(x: Any) -> tuple[Any, Any]:
+    """Rounded to odd, so that it still rounds correctly to 16 bits; and whether all of it fits."""
+    head, size, info = x.astype(FLOAT32), jnp.abs(x), np.finfo(FLOAT32)
+    fits = (
+        (size == 0) | ((size > 2.0**30 * float(info.tiny)) & (size < info.max)) | ~(size < np.inf)
+    )
+    return round_to_odd(head, x - head.astype(FLOAT64)), fits.all()
 
 
 class Referee:
     def __init__(self, subject: Subject, results: Sequence[Result]) -> None:
         self._subject, self._results = subject, results
         self.least_words = words_needed(subject.jaxpr)
-        self._programs: dict[int, Callable[..., Any]] = {}
+        self._is_huge = sum(getattr(a, "size", 0) for a in subject.jaxpr.out_avals) > HUGE
 
     def run(
-        self, words: int, arrays: Sequence[Any], perturbed: bool = False, move_inputs: bool = False
+        self, lanes: Replay, arrays: Sequence[Any], deadline: Deadline | None = None
     ) -> list[list[Any]]:
-        """The reference; or perturbed; or for inputs that are off by up to their own rounding."""
-        if words not in self._programs:
-            self._programs[words] = compiled(lambda *args: self._interpret(words, *args))
-        flat = iter(self._programs[words](np.bool_(perturbed), np.bool_(move_inputs), *arrays))
-        return [[next(flat) for _ in range(result.words)] for result in self._results]
+        block, finish = self._subject.graph.block, self._compact if self._is_huge else None
+        with wide_context():
+            outputs = Walk(lanes, deadline).block(block, arrays, finish)
+        return [
+            list(map(as_words, words)) if is_inexact(result.dtype) else words
+            for result, words in zip(self._results, grouped(self._results, outputs), strict=True)
+        ]
 
-    def _interpret(self, words: int, perturbed: Any, move_inputs: Any, *arrays: Any) -> Any:
-        arithmetic, subject = (Shaken if words == 1 else Perturbed)(words, perturbed), self._subject
-        operands = [arithmetic.enter(x) for x in arrays]
-        for i in range(len(subject.constants), len(operands)):
-            if isinstance(x := operands[i], Words):
-                bits = precision(subject.jaxpr.in_avals[i].dtype)
-                # A count was never rounded, and the program may need it whole.
-                size = jnp.abs(x.head)
-                moves = move_inputs & ((size != jnp.round(size)) | (size >= 2.0 ** (bits - 2)))
-                if words == 1:
-                    operands[i] = shake_alone(x, moves, max(53 - bits, 2))
-                else:
-                    operands[i] = nudge(x, jnp.where(moves, 2.0**-bits, 0), fingerprint(x))
-        return subject.interpret(arithmetic, operands)
+    def _compact(self, i: int, x: Any) -> Any:
+        """A model's whole gradient would otherwise be alive in float64."""
+        dtype = self._subject.jaxpr.out_avals[i].dtype
+        is_narrow = is_inexact(dtype) and dtype.itemsize <= 2
+        if not is_narrow or isinstance(x, Words) or x.dtype != FLOAT64 or x.size < LARGE:
+            return x
+        compact, fits = _in_float32(x)
+        return compact if to_host(fits) else x
 
     def settle(
-        self, arrays: Sequence[Any], elementwise: bool, fits: Callable[[int], bool] = lambda _: True
+        self,
+        arrays: Sequence[Any],
+        elementwise: bool,
+        fits: Callable[[int], bool] = lambda _: True,
+        deadline: Deadline | None = None,
     ) -> Truth:
-        """`fits` says whether there is the memory for so many words."""
-        truth = self._attempt(self.least_words, arrays, elementwise)
-        while truth.doubt and truth.words < max(WIDTH_NAMES):
-            if not fits(2 * truth.words):
-                return replace(truth, doubt=f"{truth.doubt} A wider one would pass max_bytes.")
+        """`fits` says whether there is the memory for so many words.
+
+        Raises:
+            OutOfTime: there is no reference yet.
+        """
+
+        def attempt(words: int, modes: np.ndarray | None = None) -> Truth:
+            def lanes(perturbed: np.bool_) -> Replay:
+                if modes is not None:
+                    return Replay.switching(words, modes, Mode.OWN_BASIS, perturbed=perturbed)
+                return Replay.reference(words, perturbed)
+
+            references = self.run(lanes(np.False_), arrays, deadline)
             try:
-                truth = replace(self._attempt(2 * truth.words, arrays, elementwise), narrower=truth)
-            except UnsupportedPrimitiveError as error:
-                reason = str(error).splitlines()[0]
-                return replace(truth, doubt=f"{truth.doubt} It cannot be widened: {reason}")
+                moved = self.run(lanes(np.True_), arrays, deadline)
+            except OutOfTime:
+                if words > self.least_words or modes is not None:
+                    raise
+                doubt = "The time ran out before it was checked."
+                return Truth(words, references, [0.0] * len(references), doubt)
+            with wide_context():
+                return self._checked(words, references, moved, elementwise)
+
+        truth = attempt(self.least_words)
+        try:
+            if truth.is_gross and (modes := self._with_own_basis()) is not None:
+                if not attempt(truth.words, modes).doubt:
+                    return replace(truth, doubt="", basis_is_arbitrary=True)
+            while truth.doubt and truth.words < max(WIDTH_NAMES):
+                if not fits(2 * truth.words):
+                    return replace(truth, doubt=f"{truth.doubt} A wider one would pass max_bytes.")
+                truth = replace(attempt(2 * truth.words), narrower=truth)
+        except UnsupportedPrimitiveError as error:
+            reason = str(error).splitlines()[0]
+            return replace(truth, doubt=f"{truth.doubt} It cannot be widened: {reason}")
+        except OutOfTime:
+            late = "" if "time ran out" in truth.doubt else " The time ran out for a wider one."
+            return replace(truth, doubt=truth.doubt + late)
         return truth
 
-    def _attempt(self, words: int, arrays: Sequence[Any], elementwise: bool) -> Truth:
-        references, moved = self.run(words, arrays), self.run(words, arrays, perturbed=True)
-        floats = [i for i, exact in enumerate(references) if isinstance(exact[0], Words)]
-        terms = {i: reference_terms(references[i]) for i in floats}
-        sizes = {i: sizes_of(terms[i]) for i in floats}
-        overall = max(map(largest, sizes.values()), default=0.0)
-        noise, unsettled = [], []
+    def _with_own_basis(self) -> np.ndarray | None:
+        """No width settles the vectors of a repeated eigenvalue, and any basis of them is right.
+
+        That does not hold for a derivative, which divides by the gaps between the eigenvalues.
+        """
+        nodes, flow = self._subject.graph.nodes, self._subject.flow
+        found = [n for n, node in enumerate(nodes) if node.site.name in FIND_A_BASIS]
+        readers = (reader for n in found for reader in flow.readers[n])
+        if not found or any(nodes[n].site.name == "sub" and all(flow.operands[n]) for n in readers):
+            return None
+        modes = np.zeros(len(nodes), np.int8)
+        modes[found] = Mode.OWN_BASIS
+        return modes
+
+    def _checked(self, words: int, references: Any, moved: Any, elementwise: bool) -> Truth:
+        found = {}
         for i, result in enumerate(self._results):
-            if i in terms:
-                errors = _movement(terms[i], reference_terms(moved[i]), result.dtype)
-                scales = sizes[i] if elementwise else None
-                if elementwise and words > self.least_words:  # an element that stays zero is zero
-                    scales = np.where(sizes[i] <= errors, largest(sizes[i]), sizes[i])
-                settled = _is_settled(result, words, errors, largest(sizes[i]), overall, scales)
+            if result.is_judged and is_inexact(result.dtype):
+                figures = _movement(
+                    references[i],
+                    moved[i],
+                    result=replace(result, path=""),
+                    words=words,
+                    by_element=elementwise,
+                    is_wider=words > self.least_words,
+                )
+                found[i] = to_host(figures).tolist()
+        overall = max((size for _, size, _ in found.values()), default=0.0)
+        noise, unsettled, is_gross = [0.0] * len(references), [], True
+        for i, result in enumerate(self._results):
+            if i in found:
+                error, size, excess = found[i]
+                noise[i], (unit, invisible) = error, _tolerances(result, words)
+                if size <= error:  # zero, as far as this width can tell
+                    settled = error <= max(unit * overall * (size < overall), invisible)
+                else:
+                    settled = (excess if elementwise else error - unit * size) <= invisible
+                is_gross &= settled or error * _EXAGGERATION > _GROSS * size
             else:
-                errors, settled = np.zeros(()), identical(references[i][0], moved[i][0])
-            noise.append(largest(errors))
+                settled = not result.is_judged or identical(references[i][0], moved[i][0])
             if not settled:
                 unsettled.append(f"result{result.path}")
-        doubt = unsettled and (
+        if not unsettled:
+            return Truth(words, references, noise, "")
+        doubt = (
             f"The reference for {', '.join(unsettled[:3])} still depends on its own rounding or "
             f"range in {WIDTH_NAMES[words]}."
         )
-        return Truth(words, references, noise, doubt or "")
+        return Truth(words, references, noise, doubt, is_gross=is_gross)
 
 
-def _movement(exact: Any, moved: Any, dtype: Any) -> np.ndarray:
-    errors = distance(exact, moved) / _EXAGGERATION
-    if np.isfinite(errors).all():
-        return errors
-    top = float(jnp.finfo(dtype).max)
-    both_overflow = (np.abs(moved[0]) >= top) & (np.abs(exact[0]) >= top)
-    return np.where(both_overflow & ((moved[0].real > 0) == (exact[0].real > 0)), 0, errors)
-
-
-def _is_settled(
-    result: Result, words: int, errors: np.ndarray, size: float, overall: float, scales: Any
-) -> bool:
+def _tolerances(result: Result, words: int) -> tuple[float, float]:
+    """The relative error that a reference may have, and the absolute one that cannot show."""
     bits = result.words * precision(result.dtype) + _SPARE_BITS
     if words == max(WIDTH_NAMES):  # which is all that a result of four float64 words can get
         bits = min(bits, 53 * words - 16)
-    info, unit = jnp.finfo(result.dtype), 2.0**-bits
-    is_float64 = real_dtype(result.dtype) == FLOAT64
-    invisible = float(info.tiny) if is_float64 else float(info.smallest_subnormal) / 4
-    error = largest(errors)
-    if size <= error:  # zero, as far as this width can tell
-        return error <= max(unit * overall * (size < overall), invisible)
-    if scales is None:
-        return error <= unit * size + invisible
-    return bool(np.all(errors <= unit * scales + invisible))
+    info, is_float64 = jnp.finfo(result.dtype), real_dtype(result.dtype) == FLOAT64
+    return 2.0**-bits, float(info.tiny) if is_float64 else float(info.smallest_subnormal) / 4
+
+
+@anywhere
+def _movement(
+    xp: Any, exact: Any, moved: Any, *, result: Result, words: int, by_element: bool, is_wider: bool
+) -> Any:
+    """The largest estimated error and size, and the most that an element passes its tolerance by."""
+    exact, moved = reference_terms(exact, xp), reference_terms(moved, xp)
+    errors, sizes = distance(exact, moved, xp) / _EXAGGERATION, sizes_of(exact, xp)
+    if xp is not np or not np.isfinite(errors).all():
+        top = float(jnp.finfo(result.dtype).max)
+        both_overflow = (xp.abs(moved[0]) >= top) & (xp.abs(exact[0]) >= top)
+        errors = xp.where(both_overflow & ((moved[0].real > 0) == (exact[0].real > 0)), 0, errors)
+    largest, excess = sizes.max(initial=0), 0.0
+    if by_element:  # an element that stays zero in a wider reference is zero
+        scales = xp.where(sizes <= errors, largest, sizes) if is_wider else sizes
+        excess = (errors - _tolerances(result, words)[0] * scales).max(initial=0)
+    return xp.array([errors.max(initial=0), largest, excess], float)

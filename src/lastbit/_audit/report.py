@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from lastbit._audit import storage, text
-from lastbit._audit.findings import Diagnosis, Finding, Placement
+from lastbit._audit.findings import Diagnosis, Finding, Line, Placement, Scope
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,11 @@ class Output:
         return self._full_digits - self.digits
 
     @property
+    def _has_lost_digits(self) -> bool:
+        """A digit, or half of a very narrow dtype's."""
+        return self._digits_lost >= min(1, self._full_digits / 2)
+
+    @property
     def _severity(self) -> tuple[bool, float, float]:
         """Sorts leaves from best to worst. A wrong NaN or infinity is worst in any dtype."""
         return math.isinf(self.max_abs_error), self._digits_lost, -self.digits
@@ -47,6 +52,7 @@ class Report:
         value: what `jax.jit(fun)` returns.
         accurate: the reference, rounded once, with the same pytree, dtypes and shardings.
         outputs: the errors of each float leaf.
+        args: the positional arguments of the audited call. None in a stored report.
     """
 
     value: Any = field(repr=False)
@@ -58,6 +64,30 @@ class Report:
     _placement: Placement = field(repr=False, default=Placement())
     # Whole copies of `value` and `accurate`, where those span processes.
     _local: tuple[Any, Any] | None = field(repr=False, default=None)
+    args: tuple[Any, ...] | None = field(repr=False, default=None)
+
+    @property
+    def verdict(self) -> str:
+        """One of "accurate", "expected", "faulty" and "unknown"."""
+        if self._diagnosis.verdict:
+            return self._diagnosis.verdict
+        is_whole = not self._differing and not any(x._has_lost_digits for x in self.outputs)
+        return "accurate" if is_whole and self.trusted else "unknown"
+
+    @property
+    def metric(self) -> float | None:
+        """The value of the audit's `metric`, or None without one."""
+        return self._diagnosis.metric
+
+    @property
+    def lines(self) -> list[Line]:
+        """The error's budget by source line, largest first."""
+        return list(self._diagnosis.lines)
+
+    @property
+    def scopes(self) -> list[Scope]:
+        """The error's budget by scope, largest first."""
+        return sorted(self._diagnosis.scopes, key=lambda scope: -scope.share)
 
     @property
     def platform(self) -> str | None:
@@ -81,7 +111,7 @@ class Report:
 
     @property
     def findings(self) -> list[Finding]:
-        """The lines that cost digits, worst first; empty when nothing is lost."""
+        """The lines that cost digits, worst first; empty unless something can be mended."""
         return list(self._diagnosis.findings)
 
     @property
@@ -94,18 +124,26 @@ class Report:
 
         A NaN that an unsettled reference shares, as after an overflow of both, has none.
         """
-        if not self.trusted and any(output._reference_has_nan for output in self.outputs):
+        has_nan = any(output._reference_has_nan for output in self.outputs)
+        if not self.trusted and (has_nan or not self._diagnosis.reference):
             return 0.0
         return min((output.digits for output in self.outputs), default=math.inf)
 
     @property
     def digits(self) -> float:
-        """Correct decimal digits of the leaf that lost the most; inf with no float leaf."""
+        """Correct decimal digits of the leaf that lost the most; inf with no float leaf.
+
+        They are NaN if the time ran out before the reference was known.
+        """
+        if not self._diagnosis.reference:
+            return math.nan
         return self._worst.digits if self._worst else math.inf
 
     @property
     def digits_lost(self) -> float:
         """The digits of that leaf's dtype, less `digits`."""
+        if not self._diagnosis.reference:
+            return math.nan
         return self._worst._digits_lost if self._worst else 0.0
 
     def __str__(self) -> str:

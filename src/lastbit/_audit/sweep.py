@@ -10,9 +10,9 @@ import numpy as np
 
 from lastbit._audit.calls import Caller, caller_for, name_of, require_concrete
 from lastbit._audit.leaves import Terms, distance, largest, reference_terms
-from lastbit._audit.program import results_of, rounded_like, terms_of
+from lastbit._audit.program import Options, results_of, rounded_like, terms_of
 from lastbit._audit.report import Sweep, SweepRow
-from lastbit._audit.shards import placed_like, to_host
+from lastbit._engine.shards import placed_like, to_host
 from lastbit._formats import FLOAT32, FLOAT64, complex_dtype, is_complex, is_inexact
 from lastbit._interpreter.arguments import ArgumentSplitter, CallShape
 from lastbit._transforms.number import DoubleDouble
@@ -109,7 +109,7 @@ class _Baseline:
     def row(self, dtype: np.dtype) -> SweepRow:
         inputs = _rounded(self._inputs, dtype)
         value, program = self._caller.call(self._shape, inputs)
-        report = program.report(self._name, inputs, value, elementwise=False, blame=False)
+        report = program.report(self._name, inputs, value, Options(blame=False))
         errors, correctly_rounded = np.zeros(4), True
         results = zip(results_of(value), self._exact(inputs), self._truth, strict=True)
         for result, on_rounded, on_original in results:

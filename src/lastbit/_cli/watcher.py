@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import subjaxprs
 
-from lastbit._audit.program import Programs, uses_refs
+from lastbit._audit.program import Options, Programs, uses_refs
 from lastbit._audit.report import Report
 from lastbit._cli.errors import describe
 from lastbit._cli.ownership import Origin
@@ -141,7 +141,7 @@ class Watcher:
             program = programs.get(jaxpr, value)
             program.require_memory(self._max_bytes)
             return program.report(
-                self._origin.name, inputs, value, elementwise=False, max_bytes=self._max_bytes
+                self._origin.name, inputs, value, Options(max_bytes=self._max_bytes)
             )
 
 

@@ -9,7 +9,7 @@ import jax
 import jax.api_util
 import jax.extend.core
 import jax.extend.linear_util
-from jax._src import config, core
+from jax._src import config, core, xla_bridge
 from jax._src.interpreters import mlir
 
 from lastbit._compat.programs import Equation
@@ -98,3 +98,22 @@ def is_widened_to_move(dtype: Any) -> bool:
     """Whether XLA on CPU converts and stores the whole of an array of floats to take its slices."""
     is_old = jax.__version_info__ < (0, 12)
     return bool(dtype.name.startswith("float8") or (is_old and dtype.name == "bfloat16"))
+
+
+def quick_compilation(is_small: bool) -> dict[str, Any]:
+    """Options under which XLA on CPU compiles several times as fast, and rounds as it did.
+
+    Without LLVM's optimizer a loop over elements runs slower, which only small arrays can afford.
+    """
+    if jax.default_backend() != "cpu":
+        return {}
+    options: dict[str, Any] = {"xla_backend_optimization_level": 0} if is_small else {}
+    if jax.__version_info__ < (0, 11):
+        options["xla_cpu_use_fusion_emitters"] = False
+    return options
+
+
+def is_platform(names: Sequence[str]) -> bool:
+    """Whether the default backend is among the platforms of a `lax.platform_dependent` branch."""
+    backend = xla_bridge.get_backend()
+    return not set(names).isdisjoint(xla_bridge.expand_platform_alias(backend.platform))

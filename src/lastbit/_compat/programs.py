@@ -78,6 +78,11 @@ def is_in_current_trace(value: Any) -> bool:
     return isinstance(value, core.Tracer) and value._trace is core.trace_ctx.trace
 
 
+def is_tracing() -> bool:
+    """Whether JAX stages the primitives that are bound now, as under `jax.jit`."""
+    return not isinstance(core.trace_ctx.trace, core.EvalTrace)
+
+
 def outer_effects(jaxpr: Jaxpr) -> Any:
     """The effects of `jaxpr` that a caller can see."""
     return {e for e in jaxpr.effects if not isinstance(e, core.InternalMutableArrayEffect)}

@@ -1,5 +1,6 @@
 """Facts about dtypes."""
 
+import functools
 from typing import Any
 
 import jax.numpy as jnp
@@ -8,11 +9,13 @@ import numpy as np
 FLOAT32, FLOAT64 = np.dtype("float32"), np.dtype("float64")
 
 
+@functools.cache
 def is_inexact(dtype: Any) -> bool:
     """Whether `dtype` is a real or complex float (ml_dtypes' included, PRNG keys not)."""
     return bool(jnp.issubdtype(dtype, jnp.inexact))
 
 
+@functools.cache
 def is_complex(dtype: Any) -> bool:
     return bool(jnp.issubdtype(dtype, jnp.complexfloating))
 
@@ -26,6 +29,7 @@ def complex_dtype(dtype: Any) -> np.dtype:
     return np.dtype("complex128" if real_dtype(dtype) == FLOAT64 else "complex64")
 
 
+@functools.cache
 def precision(dtype: Any) -> int:
     """Significand bits, the hidden one included: the unit roundoff is 2**-precision."""
     return int(jnp.finfo(dtype).nmant) + 1

@@ -13,7 +13,6 @@ from jax import Array, lax
 from lastbit import _compat
 from lastbit._formats import is_complex, is_inexact
 from lastbit._interpreter.constants import as_array, is_large, large_constant
-from lastbit._interpreter.notes import Notes
 from lastbit._interpreter.sites import Site
 from lastbit._words import Format, Words, round_to
 from lastbit._words.convert import convert
@@ -40,8 +39,6 @@ class Arithmetic(abc.ABC):
 
     # Whether a value may be held in another format than that of its dtype.
     mixes: ClassVar[bool] = False
-    # Whether it follows a nested arithmetic that `is_observable` site by site.
-    observes: ClassVar[bool] = False
 
     @abc.abstractmethod
     def format(self, dtype: np.dtype) -> Format:
@@ -144,7 +141,6 @@ class Run:
     x64: bool  # the setting that the program was traced under
     devices: int = field(default_factory=jax.device_count)  # that an array may be split among
     has_effects: bool = True  # whether prints and other side effects take place
-    notes: Notes = field(default_factory=Notes)
     warned: set[str] = field(default_factory=set)
     expansions: dict[int, Any] = field(default_factory=dict)  # by the equation's id
     formats: dict[Any, Any] = field(default_factory=dict)  # of loops and branches that mix them
@@ -168,9 +164,8 @@ class Call:
         return self.walk(jaxpr, operands, arithmetic or self.arithmetic, self.run, self.site)
 
     def under(self, arithmetic: Arithmetic, operands: Sequence[Value]) -> "Call":
-        """This site in another arithmetic, unobserved."""
-        run = replace(self.run, notes=Notes())
-        return replace(self, arithmetic=arithmetic, operands=operands, run=run)
+        """This site in another arithmetic."""
+        return replace(self, arithmetic=arithmetic, operands=operands)
 
     @property
     def params(self) -> dict[str, Any]:

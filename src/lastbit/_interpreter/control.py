@@ -67,7 +67,7 @@ def _scan(call: Call) -> Sequence[Value]:
     params = call.params
     constants, initial, inputs = _split(call.operands, *_compat.scan_counts(params))
 
-    site, observer, arithmetic = call.site, call.run.notes, call.arithmetic
+    site, arithmetic = call.site, call.arithmetic
 
     def first_step(carry: list[Value]) -> list[Value]:
         slices = jax.tree.map(lambda x: jnp.zeros_like(x, shape=x.shape[1:]), inputs)
@@ -80,24 +80,22 @@ def _scan(call: Call) -> Sequence[Value]:
     counts = [x.count if isinstance(x, Words) and len(x.parts) == 1 else 0 for x in inputs]
     scanned = [x.head if count else x for x, count in zip(inputs, counts, strict=True)]
 
-    def step(state: Any, slices: list[Value]) -> Any:
+    def step(carry: list[Value], slices: list[Value]) -> Any:
         slices = [Words([x], n) if n else x for x, n in zip(slices, counts, strict=True)]
-        body = functools.partial(call.interpret, params["jaxpr"], [*constants, *state[0], *slices])
-        results, notes = observer.collect(site, state[1], body)
+        results = call.interpret(params["jaxpr"], [*constants, *carry, *slices])
         carry, outputs = _split(results, len(initial))
         carry = held_in(carry, formats)
         outputs = list(map(arithmetic.settled, outputs, site.out_avals[len(carry) :]))
         if factors := call.run.factors.get(site.key):
             pairs = zip(outputs, factors, strict=True)
             outputs = [arithmetic.as_factor(x) if is_factor else x for x, is_factor in pairs]
-        return (carry, observer.after_step(notes, carry, site.out_avals)), outputs
+        return carry, outputs
 
     # Unrolling copies of a body that is many times the user's size only slows the compiler.
     options = {"length": params["length"], "reverse": params["reverse"]}
     if arithmetic.format(FLOAT32) == Format(FLOAT32, 1):
         options["unroll"] = params["unroll"]
-    (final, notes), stacked = loops.scan(step, (initial, observer.blank(site)), scanned, **options)
-    observer.keep(site, notes)
+    final, stacked = loops.scan(step, initial, scanned, **options)
     return [*final, *stacked]
 
 
@@ -113,7 +111,6 @@ def _while(call: Call) -> Sequence[Value]:
     test_constants, body_constants, initial = _split(
         call.operands, params["cond_nconsts"], params["body_nconsts"]
     )
-    site, observer = call.site, call.run.notes
     # Under vmap the test is an array, and each element stops in its own time.
     batched = bool(params["cond_jaxpr"].out_avals[0].shape)
 
@@ -132,33 +129,17 @@ def _while(call: Call) -> Sequence[Value]:
             return list(map(functools.partial(_choose, test(carry)), results, carry))
         return results
 
-    def with_test(carry: list[Value], notes: Any) -> Any:  # the loop's own test can note nothing
-        if observer.active:
-            notes = observer.collect(site, notes, lambda: test(carry))[1]
-        return carry, notes
-
-    def go_on(state: Any) -> Value:
-        return jnp.any(observer.collect(site, state[1], lambda: test(state[0]))[0])
-
-    def step(state: Any) -> Any:
-        carry, notes = observer.collect(site, state[1], lambda: body(state[0]))
-        return with_test(carry, observer.after_step(notes, carry, site.out_avals))
-
-    results, notes = loops.while_loop(go_on, step, with_test(initial, observer.blank(site)))
-    observer.keep(site, notes)
-    return list(results)
+    return list(loops.while_loop(lambda carry: jnp.any(test(carry)), body, initial))
 
 
 def _cond(call: Call) -> Sequence[Value]:
     index, *operands = call.operands
-    site, observer = call.site, call.run.notes
 
     bodies = [functools.partial(call.interpret, jaxpr) for jaxpr in call.params["branches"]]
     formats = branch_formats(call, bodies, operands)
 
     def branch(body: Callable[..., Any], *packed: Any) -> Any:
-        notes = observer.blank(site)
-        return pack(observer.collect(site, notes, lambda: held_in(body(unpack(packed)), formats)))
+        return pack(held_in(body(unpack(packed)), formats))
 
     branches = [functools.partial(branch, body) for body in bodies]
     platforms = call.params.get("branches_platforms")
@@ -168,9 +149,7 @@ def _cond(call: Call) -> Sequence[Value]:
         pairs = zip(platforms, branches, strict=True)
         by_platform = {name: fun for names, fun in pairs for name in names or ["default"]}
         chosen = lax.platform_dependent(*pack(operands), **by_platform)
-    results, notes = unpack(chosen)
-    observer.keep(site, notes)
-    return list(results)
+    return list(unpack(chosen))
 
 
 def _linear_solve(call: Call) -> Sequence[Value]:
@@ -180,24 +159,19 @@ def _linear_solve(call: Call) -> Sequence[Value]:
 
 def _shard_map(call: Call) -> Sequence[Value]:
     params = call.params
-    site, observer = call.site, call.run.notes
 
     def on_device(*packed: Any) -> Any:
-        body = functools.partial(call.interpret, _compat.closed(params["jaxpr"]), unpack(packed))
-        results, notes = observer.collect(site, observer.blank(site), body)
-        return tuple(pack(results)), jax.tree.map(lambda x: x[None], notes)
+        return tuple(pack(call.interpret(_compat.closed(params["jaxpr"]), unpack(packed))))
 
     mapped = jax.shard_map(
         on_device,
         mesh=_compat.automatic(params["mesh"]),
         in_specs=tuple(params["in_specs"]),
-        out_specs=(tuple(params["out_specs"]), jax.P(tuple(params["newly_manual_axes"]))),
+        out_specs=tuple(params["out_specs"]),
         axis_names=params["newly_manual_axes"],
         check_vma=False,
     )
-    results, notes = unpack(mapped(*pack(call.operands)))
-    observer.keep(site, notes, per_device=True)
-    return list(results)
+    return list(unpack(mapped(*pack(call.operands))))
 
 
 def _forward_mode_custom_vjp(call: Call) -> Sequence[Value]:

@@ -6,6 +6,7 @@ from jax import lax
 
 from lastbit._interpreter.arithmetic import Call, Value
 from lastbit._interpreter.mixing import joined
+from lastbit._interpreter.sites import Site
 from lastbit._words import Words, order
 from lastbit._words.container import move
 
@@ -23,6 +24,11 @@ IDENTITIES = frozenset(
     reduced_vary_cast reduced_vary_cast_p vary_unreduced_cast vary_unreduced_cast_p
     """.split()
 )
+
+
+def moves(site: Site) -> bool:
+    is_overwrite = site.name == "scatter" and site.params["update_jaxpr"] is None
+    return site.name in MOVES or site.name in ("gather", "select_n") or is_overwrite
 
 
 def move_words(call: Call, **changes: object) -> Sequence[Value]:

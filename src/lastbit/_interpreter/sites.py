@@ -1,5 +1,7 @@
 """Sites: one primitive application each, with the source line that made it."""
 
+import functools
+import math
 import os
 import sysconfig
 from collections.abc import Iterator
@@ -10,11 +12,13 @@ from typing import Any
 from jax.extend.core import jaxprs_in_params
 
 from lastbit import _compat
+from lastbit._formats import is_inexact
 
 _PACKAGE = str(Path(__file__).parents[1]) + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 
 
+@functools.lru_cache(maxsize=4096)
 def is_library_file(name: str) -> bool:
     installed = not {"site-packages", "dist-packages"}.isdisjoint(Path(name).parts)
     return installed or name.startswith((_PACKAGE, _STANDARD_LIBRARY, "<frozen"))
@@ -101,3 +105,29 @@ def sites_of(jaxpr: Any, caller: Site | None = None) -> Iterator[Site]:
         yield (site := Site(equation, caller))
         for inner in jaxprs_in_params(equation.params):
             yield from sites_of(inner, site)
+
+
+def work(site: Site, once: bool = False, per_byte: int = 1) -> float:
+    """The operations and the bytes of a primitive, `once` or over all the scans around it."""
+    sized = [
+        aval for aval in site.in_avals + site.out_avals if is_inexact(getattr(aval, "dtype", int))
+    ]
+    operations = sum(math.prod(getattr(aval, "shape", ())) for aval in site.out_avals)
+    if site.name == "dot_general":
+        summed = site.params["dimension_numbers"][0][0]
+        operations *= 2 * math.prod(site.in_avals[0].shape[axis] for axis in summed)
+    elif site.name == "conv_general_dilated":
+        kernel = site.in_avals[1].shape
+        operations *= 2 * math.prod(
+            kernel[i] for i in site.params["dimension_numbers"].rhs_spec[1:]
+        )
+    elif not per_byte:  # a sum has more terms than results
+        operations = max((aval.size for aval in sized), default=0)
+    total, caller = (
+        operations + per_byte * sum(a.size * a.dtype.itemsize for a in sized),
+        site.caller,
+    )
+    while caller and not once:
+        total *= caller.params["length"] if caller.name == "scan" else 1
+        caller = caller.caller
+    return float(total)

@@ -46,19 +46,17 @@ def interpret(
         site = Site(equation, caller)
         call = Call(site, [read(atom) for atom in equation.invars], arithmetic, run, interpret)
         with _compat.user_context(equation.source_info.traceback):
-            results = _run(call)
+            results = run_site(call)
         for variable, result in zip(equation.outvars, results, strict=True):
-            _check(site, result, variable.aval, arithmetic)
+            check_result(site, result, variable.aval, arithmetic)
             if variable in spread_out and isinstance(result, Words) and result.count > 1:
                 result = guard_fan_out(result)
             values[variable] = result
     return [read(atom) for atom in jaxpr.jaxpr.outvars]
 
 
-def _run(call: Call) -> Sequence[Value]:
+def run_site(call: Call) -> Sequence[Value]:
     site, name, arithmetic = call.site, call.site.name, call.arithmetic
-    if arithmetic.observes and (body := observable_body(site.equation)) is not None:
-        return call.interpret(body, call.operands)
     if name == CARRIER_NAME:
         return arithmetic.at_site(call, run_nested)
     if is_sampler(site):
@@ -79,12 +77,12 @@ def _run(call: Call) -> Sequence[Value]:
         return arithmetic.at_site(call, _callback)
     if not any(map(has_float_dtype, site.in_avals + site.out_avals)):
         return call.bind(*call.operands)
-    if name in movement.MOVES or (name == "scatter" and call.params["update_jaxpr"] is None):
-        return movement.move_words(call)
     if name == "gather":
         return movement.gather(call)
     if name == "select_n":
         return movement.select(call)
+    if movement.moves(site):
+        return movement.move_words(call)
     if not arithmetic.rule(call, None) and (definition := expansion(call)):
         return call.interpret(definition, call.operands)
     return arithmetic.at_site(call, _compute)
@@ -135,7 +133,7 @@ def _callback(call: Call) -> Sequence[Value]:
     return []
 
 
-def _check(site: Site, result: Value, aval: Any, arithmetic: Arithmetic) -> None:
+def check_result(site: Site, result: Value, aval: Any, arithmetic: Arithmetic) -> None:
     """A dtype that hides in a parameter must not round a result unnoticed."""
     if not isinstance(aval, jax.core.ShapedArray):
         return

@@ -14,11 +14,11 @@ import jax
 from jax.extend.core import Literal
 
 from lastbit import _compat
-from lastbit._audit.blame.dataflow import Dataflow, members
 from lastbit._audit.locations import locate
 from lastbit._interpreter.arithmetic import has_float_dtype
 from lastbit._interpreter.sites import Site
 from lastbit._text import printable
+from lastbit._tuning.dataflow import Dataflow, members
 from lastbit._tuning.units import is_unit, outline, parts
 
 _SAME_AT_ANY_SIZE = ("axes", "axis", "dimension", "dimension_numbers", "reverse", "y")
@@ -104,7 +104,7 @@ def computation_of(jaxpr: Any, arguments: int) -> Computation:
     sites = list(outline(jaxpr))
     units = list(filter(is_unit, sites))
     numbers = {site.key: number for number, site in enumerate(units)}
-    flow = Dataflow(jaxpr.jaxpr, numbers, {}, arguments)
+    flow = Dataflow(jaxpr.jaxpr, numbers, arguments)
     avals = jaxpr.in_avals[len(jaxpr.in_avals) - arguments :]
     shapes = {getattr(aval, "shape", ()) for site in sites for aval in site.in_avals}
     return Computation(

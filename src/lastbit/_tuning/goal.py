@@ -1,10 +1,10 @@
-"""The samples, their references, and how near a function comes to the digits asked for."""
+"""The samples, their references, and how near a function comes to what was asked for."""
 
+import functools
 import math
 import time
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from numbers import Real
+from dataclasses import dataclass, replace
 from operator import is_not
 from typing import Any, NamedTuple
 
@@ -12,13 +12,17 @@ import jax
 import numpy as np
 
 from lastbit import _compat
+from lastbit._audit.audit import require_number
 from lastbit._audit.calls import require_concrete
-from lastbit._audit.experiment import Subject
-from lastbit._audit.leaves import Leaf, identical, largest, reference_terms, sizes_of, widen
-from lastbit._audit.measure import measure, scale_of
+from lastbit._audit.leaves import identical
+from lastbit._audit.metrics import Metric, picked, require_picker
 from lastbit._audit.program import uses_refs
 from lastbit._audit.referee import Referee, Result, Truth
-from lastbit._formats import FLOAT64, is_inexact, precision
+from lastbit._audit.target import Target, as_words, targets_of
+from lastbit._engine.replay import Replay
+from lastbit._engine.subject import Subject, wide_context, with_automatic_axes
+from lastbit._engine.values import cast
+from lastbit._formats import is_inexact, precision
 from lastbit._interpreter.arguments import ArgumentSplitter
 from lastbit._interpreter.sites import sites_of
 from lastbit._interpreter.walk import CALLBACKS
@@ -33,17 +37,70 @@ class Sample(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Wish:
+    """What `repair` or `tune` was asked for. With a `tolerance` alone, the digits are free."""
+
+    digits: float | None
+    metric: Metric | None
+    tolerance: float | None
+    outputs: Callable[[Any], Any] | None
+    elementwise: bool
+
+    def __post_init__(self) -> None:
+        require_number(self.digits, "digits")
+        require_number(self.tolerance, "tolerance")
+        require_picker(self.outputs)
+        if (self.metric is None) != (self.tolerance is None):
+            raise ValueError(
+                'A metric and a tolerance go together, as in metric="kl", tolerance=1e-3.'
+            )
+
+    def digits_for(self, dtype: np.dtype) -> float:
+        if self.digits is not None:
+            return self.digits
+        return -math.inf if self.metric else max(precision(dtype) * math.log10(2) - 1, 0.0)
+
+    def over_tolerance(self, figure: float) -> float:
+        return figure / self.tolerance if self.tolerance else _CEILING * (figure > 0)
+
+
+@dataclass(frozen=True)
 class Score:
     """What a compiled function does on all the samples."""
 
     digits: float  # the fewest of any leaf
     spare: float  # digits beyond those asked for, at the worst leaf; -inf for a wrong integer
     seconds: float
+    metric: float | None  # the largest
 
 
-def require_number(value: Any, name: str) -> None:
-    if value is not None and not (isinstance(value, Real) and 0 <= float(value) < math.inf):
-        raise ValueError(f"{name} must be a finite number, 0 or more, not {value!r}.")
+@dataclass(frozen=True)
+class Trial:
+    """One sample with its reference. `tree` is the structure of the judged results."""
+
+    subject: Subject
+    referee: Referee
+    results: Sequence[Result]
+    tree: Any
+    arrays: Sequence[Any]
+    truth: Truth
+    elementwise: bool
+
+    def judged(self, items: Sequence[Any]) -> list[Any]:
+        return [x for x, result in zip(items, self.results, strict=True) if result.is_judged]
+
+    def measured(self, values: Sequence[Sequence[Any]]) -> dict[int, Target]:
+        with wide_context():
+            return targets_of(self.truth.leaves(self.results, values), self.elementwise)
+
+    @functools.cached_property
+    def targets(self) -> dict[int, Target]:
+        """For their scales, which do not depend on the values."""
+        return self.measured([[as_words(x).head] for (x,) in self.truth.references])
+
+    def has_right_integers(self, values: Sequence[Sequence[Any]]) -> bool:
+        rows = self.judged(list(zip(self.results, values, self.truth.references, strict=True)))
+        return all(is_inexact(r.dtype) or identical(x[0], exact[0]) for r, x, exact in rows)
 
 
 class Goal:
@@ -52,10 +109,10 @@ class Goal:
         fun: Callable[..., Any],
         first: Sample,
         samples: Iterable[Any],
-        digits: float | None,
+        wish: Wish,
         statics: tuple[Any, Any],
     ) -> None:
-        self.fun, self.statics, self._digits = fun, statics, digits
+        self.fun, self.statics, self.wish = fun, statics, wish
         others = list(samples)
         if not all(isinstance(sample, tuple | list) for sample in others):
             raise TypeError("Each sample must be a tuple of arguments, as in samples=[(x,), (y,)].")
@@ -67,22 +124,23 @@ class Goal:
         self._shape, inputs = self._splitter.split(*first)
         self._inputs = [self._flat(sample) for sample in self.samples]
         self.arguments = len(inputs)
-        self.subjects: list[Subject] = []
-        self._referees: list[Referee] = []
+        self.jaxprs: list[Any] = []  # of `fun` itself, one for each signature
+        self.trials: list[Trial] = []
         traced: dict[Any, Any] = {}
         for values in self._inputs:
             key = tuple(map(jax.typeof, values))
-            traced[key] = traced.get(key) or self._trace(values)
-            self.subjects.append(traced[key][0])
-            self._referees.append(traced[key][1])
-        self.arrays = [
-            s.arrays(s.as_traced(xs)) for s, xs in zip(self.subjects, self._inputs, strict=True)
-        ]
-        self.truths = [
-            r.settle(a, elementwise=False) for r, a in zip(self._referees, self.arrays, strict=True)
-        ]
-        self.words = max(truth.words for truth in self.truths)
-        self.doubt = next((truth.doubt for truth in self.truths if truth.doubt), "")
+            traced[key] = subject, referee, results, tree = traced.get(key) or self._trace(values)
+            arrays = subject.arrays(subject.as_traced(values))
+            truth = referee.settle(arrays, wish.elementwise)
+            self.trials.append(
+                Trial(subject, referee, results, tree, arrays, truth, wish.elementwise)
+            )
+        self.words = max(trial.truth.words for trial in self.trials)
+        self.doubt = next((trial.truth.doubt for trial in self.trials if trial.truth.doubt), "")
+        if any(trial.truth.basis_is_arbitrary for trial in self.trials):
+            self.doubt = (
+                "The basis of a repeated eigenvalue is arbitrary: leave it out with outputs=."
+            )
 
     def _flat(self, sample: Sample) -> list[Any]:
         if any(
@@ -99,96 +157,97 @@ class Goal:
         require_concrete(values)
         return values
 
-    def _trace(self, values: Sequence[Any]) -> tuple[Subject, Referee]:
+    def _with_judged(self, fun: Callable[..., Any]) -> Callable[..., Any]:
+        """A plan covers all of `fun`, so what is not judged must stay in the program."""
+
+        def both(*values: Any) -> tuple[Any, Any]:
+            result, outputs = self._shape.flat(fun)(*values), self.wish.outputs
+            return None if outputs is None else result, picked(outputs, result)
+
+        return both
+
+    def _trace(self, values: Sequence[Any]) -> tuple[Subject, Referee, list[Result], Any]:
         with _compat.tracing_literals():
-            jaxpr, like = jax.make_jaxpr(self._shape.flat(self.fun), return_shape=True)(*values)
+            jaxpr, like = jax.make_jaxpr(self._with_judged(self.fun), return_shape=True)(*values)
+            own = self.wish.outputs and jax.make_jaxpr(self._shape.flat(self.fun))(*values)
         require_concrete(jaxpr.consts)
         leaves, _ = jax.tree.flatten_with_path(like, lambda x: isinstance(x, Stored))
         if uses_refs(jaxpr) or any(isinstance(x, Stored) for _, x in leaves):
             raise TypeError(
                 "A plan cannot cover an outer jax.Ref, or a result that is a DoubleDouble."
             )
-        self._results = [Result(jax.tree_util.keystr(path), x.dtype, 1) for path, x in leaves]
+        if self.wish.metric:
+            self.wish.metric.require_suited(jax.tree.leaves(like[1]))
+        results = [
+            Result(jax.tree_util.keystr(path), x.dtype, 1, is_judged=side.idx == 1)
+            for (side, *path), x in leaves
+        ]
         subject = Subject(jaxpr)
-        return subject, Referee(subject, self._results)
+        self.jaxprs.append((Subject(own) if own else subject).jaxpr)
+        return subject, Referee(subject, results), results, jax.tree.structure(like[1])
 
     def full_digits(self) -> float:
         """The digits of the narrowest float result."""
-        bits = [precision(r.dtype) for r in self._results if is_inexact(r.dtype)]
-        return min(bits, default=math.inf) * math.log10(2)
+        targets = self.trials[0].targets.values()
+        return min((target.output._full_digits for target in targets), default=math.inf)
 
     def asks_too_much(self) -> bool:
-        return self._digits is not None and self._digits > self.full_digits()
+        return self.wish.digits is not None and self.wish.digits > self.full_digits()
 
-    def _wanted(self, dtype: np.dtype) -> float:
-        full = precision(dtype) * math.log10(2)
-        return max(full - 1, 0.0) if self._digits is None else self._digits
-
-    def _leaves(self, values: Sequence[Any], truth: Truth) -> dict[int, Leaf]:
-        rows = zip(self._results, values, truth.references, truth.noise, strict=True)
-        return {
-            i: Leaf(
-                r.path,
-                np.dtype(r.dtype),
-                widen([x]),
-                reference_terms(exact),
-                precision(FLOAT64) * truth.words,
-                noise,
-            )
-            for i, (r, x, exact, noise) in enumerate(rows)
-            if is_inexact(r.dtype)
-        }
+    def _metric(self, trial: Trial, values: Sequence[Sequence[Any]]) -> float:
+        assert self.wish.metric
+        return self.wish.metric(trial.tree, *map(trial.judged, (values, trial.truth.references)))
 
     def score(self, fun: Callable[..., Any]) -> Score:
         """Compile `fun`, which takes the samples, and measure it as an audit would."""
-        compiled, digits, spare = jax.jit(self._shape.flat(fun)), math.inf, math.inf
-        for inputs, truth in zip(self._inputs, self.truths, strict=True):
-            values = jax.tree.leaves(compiled(*inputs))
-            leaves = self._leaves(values, truth)
-            for output in measure(list(leaves.values()), elementwise=False):
+        compiled, digits, spare, metric = jax.jit(self._with_judged(fun)), math.inf, math.inf, None
+        for inputs, trial in zip(self._inputs, self.trials, strict=True):
+            values = [[with_automatic_axes(x)] for x in jax.tree.leaves(compiled(*inputs))]
+            for output in (target.output for target in trial.measured(values).values()):
                 digits = min(digits, output.digits)
-                spare = min(spare, output.digits - self._wanted(output.dtype))
-            exact = (
-                identical(x, truth.references[i][0])
-                for i, x in enumerate(values)
-                if i not in leaves
-            )
-            spare = spare if all(exact) else -math.inf
-        calls_back = any(site.name in CALLBACKS for site in sites_of(self.subjects[0].jaxpr))
+                spare = min(spare, output.digits - self.wish.digits_for(output.dtype))
+            spare = spare if trial.has_right_integers(values) else -math.inf
+            if self.wish.metric:
+                metric = max(self._metric(trial, values), metric or 0.0)
+        if metric:
+            spare = min(spare, -math.log10(self.wish.over_tolerance(metric)))
+        calls_back = any(site.name in CALLBACKS for site in sites_of(self.jaxprs[0]))
         runs = 1 if calls_back else 30  # each one repeats the function's prints
-        return Score(digits, spare, _seconds(compiled, jax.device_put(self._inputs[0]), runs))
+        return Score(
+            digits, spare, _seconds(compiled, jax.device_put(self._inputs[0]), runs), metric
+        )
 
-    def allowances(self, truth: Truth) -> list[Any]:
-        """For each result, the absolute error that just meets the goal, as `Target.units`."""
-        wrong = [
-            np.zeros(r[0].shape) + 1 for r in truth.references
-        ]  # so that a zero borrows a scale
-        leaves = self._leaves(wrong, truth)
-        overall = max((largest(sizes_of(leaf.reference)) for leaf in leaves.values()), default=0.0)
-        units: list[Any] = [(1.0, _CEILING)] * len(wrong)
-        for (i, leaf), output in zip(
-            leaves.items(), measure(list(leaves.values()), False), strict=True
-        ):
-            wanted = min(self._wanted(leaf.dtype), output._full_digits)
-            units[i] = (scale_of(leaf, output, overall, False) * 10.0**-wanted, _CEILING)
-        return units
+    def excess(self, trial: Trial, values: Sequence[Sequence[Any]]) -> float:
+        """A replay's largest error, over the error that just meets the goal."""
+        if not trial.has_right_integers(values):
+            return _CEILING
+        worst = 0.0
+        for i, target in trial.targets.items():
+            wanted = min(self.wish.digits_for(target.leaf.dtype), target.output._full_digits)
+            if wanted > -math.inf:
+                worst = max(worst, target.gap(values[i], rounded=True).largest * 10.0**wanted)
+        if self.wish.metric:
+            rounded = [
+                [cast(as_words(x).head, dtype=np.dtype(r.dtype)) if is_inexact(r.dtype) else x]
+                for (x,), r in zip(values, trial.results, strict=True)
+            ]
+            worst = max(worst, self.wish.over_tolerance(self._metric(trial, rounded)))
+        return min(worst, _CEILING)
 
-    def variants(
-        self, many: int, vary: Callable[[Any, int], Any]
-    ) -> list[tuple[Subject, list[Any], Truth]]:
+    def variants(self, many: int, vary: Callable[[Any, int], Any]) -> list[Trial]:
         """The first sample with each argument `x` as `vary(x, seed)`, unless that changes none."""
-        subject, count = self.subjects[0], len(self.subjects[0].constants)
-        fixed, given = self.arrays[0][:count], self.arrays[0][count:]
+        first = self.trials[0]
+        count, lanes = len(first.subject.constants), Replay.reference(first.truth.words)
+        fixed, given = first.arrays[:count], first.arrays[count:]
         varied = ([vary(x, seed) for x in given] for seed in range(1, 1 + many))
         moved = ([*fixed, *arrays] for arrays in varied if any(map(is_not, arrays, given)))
-        words = self.truths[0].words
         return [
-            (
-                subject,
-                arrays,
-                Truth(words, self._referees[0].run(words, arrays), self.truths[0].noise, ""),
+            replace(
+                first,
+                arrays=xs,
+                truth=replace(first.truth, references=first.referee.run(lanes, xs)),
             )
-            for arrays in moved
+            for xs in moved
         ]
 
 

@@ -6,23 +6,26 @@ from typing import Any
 
 import numpy as np
 
+from lastbit._audit.metrics import metric_of
 from lastbit._audit.referee import WIDTH_NAMES
+from lastbit._engine.kernels import Mode
 from lastbit._formats import FLOAT64, precision
 from lastbit._interpreter.arithmetic import has_float_dtype
 from lastbit._interpreter.errors import UnsupportedPrimitiveError
 from lastbit._interpreter.sites import Site
 from lastbit._transforms.accumulating import EXACT, PAIRS
-from lastbit._tuning import switchboard as modes_of
+from lastbit._tuning.experiments import Experiments
+from lastbit._tuning.goal import Wish
 from lastbit._tuning.plan import Plan
 from lastbit._tuning.planned import ADD_IN, UNFUSED, adds
 from lastbit._tuning.search import Search, searching
-from lastbit._tuning.switchboard import Switchboard, Widening
 from lastbit._tuning.units import parts
 from lastbit._tuning.variants import neighbour
 
 Ways = dict[int, str]
 
 _MARGIN = 0.5  # of the allowed error: the compiler rounds otherwise, and so do other inputs
+_PRODUCTS, _SUMS = ("mul", "square", "integer_pow"), ("add", "add_any", "sub")
 _RANGE = (
     "Pairs of float32 have float32's range, and this computation leaves it. "
     "Rescale it, or pass allow_float64=True."
@@ -39,9 +42,9 @@ def _products_of_sums(units: list[Site]) -> list[dict[int, int]]:
     numbers = {
         (site.key[:-1], id(site.equation.outvars[0])): number
         for number, site in enumerate(units)
-        if site.name in ("mul", "square", "integer_pow")
+        if site.name in _PRODUCTS
     }
-    sums = [(n, site) for n, site in enumerate(units) if site.name in ("add", "add_any", "sub")]
+    sums = [(n, site) for n, site in enumerate(units) if site.name in _SUMS]
     keys = [[(site.key[:-1], id(site.equation.invars[i])) for _, site in sums] for i in (0, 1)]
     return [
         {numbers[k]: n for k, (n, _) in zip(side, sums, strict=True) if k in numbers}
@@ -75,40 +78,41 @@ class _Repair:
 
     def _from_experiments(self) -> Iterator[Ways]:
         search, every = self.search, range(len(self.units))
-        search.step("compiling the experiments", 0.25)
-        ranged = functools.partial(_widening, in_float32_range=not search.allow_float64)
-        board, modes = (
-            Switchboard(search.goal, ranged),
-            np.full(len(every), modes_of.WIDEST, np.int8),
+        search.step("running the first experiments", 0.25)
+        possible = [mode for mode in Mode if mode <= Mode.FUSED_SUM]
+        site_mode = functools.partial(_site_mode, search.goal.words)
+        experiments = Experiments(
+            search.goal, len(every), possible, site_mode, in_float32_range=not search.allow_float64
         )
-        if board.error(modes) > 1:
+        modes = np.full(len(every), Mode.WIDE, np.int8)
+        if experiments.error(modes) > 1:
             self.leaves_the_range = not search.allow_float64
             return
-        board.add_variants(modes, 2, functools.partial(neighbour, bits=precision(FLOAT64)))
-        limit = max(_MARGIN, board.error(modes))
+        experiments.add_variants(modes, 2, functools.partial(neighbour, bits=precision(FLOAT64)))
+        limit = max(_MARGIN, experiments.error(modes))
         search.start_experiments()
 
         def lower(mode: int, allowed: Callable[[Site], bool]) -> None:
-            wide = [u for u in every if modes[u] == modes_of.WIDEST and allowed(self.units[u])]
-            search.choose(board, modes, wide, lambda unit: {unit: mode}, limit)
+            wide = [u for u in every if modes[u] == Mode.WIDE and allowed(self.units[u])]
+            search.choose(experiments, modes, wide, lambda unit: {unit: mode}, limit)
 
-        lower(modes_of.TRACED, lambda site: True)
-        lower(modes_of.SUMS_ONLY, lambda site: any(map(adds, parts(site))))
-        lower(modes_of.SINGLE, lambda site: _bits(site, widest=False) < 24 and _bits(site) <= 24)
+        lower(Mode.TRACED, lambda site: True)
+        lower(Mode.SUM, lambda site: any(map(adds, parts(site))))
+        lower(Mode.SINGLE, lambda site: _bits(site, widest=False) < 24 and _bits(site) <= 24)
         if search.goal.words > 1 and search.allow_float64:
-            lower(modes_of.DOUBLE, lambda site: _bits(site, widest=False) <= 24)
+            lower(Mode.DOUBLE, lambda site: _bits(site, widest=False) <= 24)
         if search.goal.words > 2 and search.allow_float64:
-            lower(modes_of.PAIR, lambda site: True)
+            lower(Mode.PAIR, lambda site: True)
         names = {
-            modes_of.SINGLE: "float32",
-            modes_of.DOUBLE: WIDTH_NAMES[1],
-            modes_of.PAIR: WIDTH_NAMES[2],
+            Mode.SINGLE: "float32",
+            Mode.DOUBLE: WIDTH_NAMES[1],
+            Mode.PAIR: WIDTH_NAMES[2],
         }
-        changed = [unit for unit in every if modes[unit] != modes_of.TRACED]
-        sums = [unit for unit in changed if modes[unit] == modes_of.SUMS_ONLY]
+        changed = [unit for unit in every if modes[unit] != Mode.TRACED]
+        sums = [unit for unit in changed if modes[unit] == Mode.SUM]
         ways = {unit: names.get(int(modes[unit]), self._widest(unit)) for unit in changed}
         yield (cheapest := ways | {unit: self._accumulator(unit) for unit in sums})
-        unfused = self._unfused(board, modes, limit)
+        unfused = self._unfused(experiments, modes, limit)
         yield unfused | cheapest
         widest = {unit: self._widest(unit) for unit in changed}
         yield (
@@ -116,16 +120,18 @@ class _Repair:
         )
         yield dict.fromkeys([*self.fusable[0], *self.fusable[1]], UNFUSED) | widest
 
-    def _unfused(self, board: Switchboard, modes: np.ndarray, limit: float) -> Ways:
+    def _unfused(self, experiments: Experiments, modes: np.ndarray, limit: float) -> Ways:
         """The products whose contraction costs digits. A sum takes one of its two unrounded."""
         harmful: set[int] = set()
         for sums in self.fusable:
-            both = [p for p, s in sums.items() if modes[p] == modes[s] == modes_of.TRACED]
+            both = [p for p, s in sums.items() if modes[p] == modes[s] == Mode.TRACED]
 
             def fuse(product: int, sums: dict[int, int] = sums) -> dict[int, int]:
-                return {product: modes_of.FUSED_PRODUCT, sums[product]: modes_of.FUSED_SUM}
+                return {product: Mode.FUSED_PRODUCT, sums[product]: Mode.FUSED_SUM}
 
-            harmful |= set(both) - set(self.search.choose(board, modes.copy(), both, fuse, limit))
+            harmful |= set(both) - set(
+                self.search.choose(experiments, modes.copy(), both, fuse, limit)
+            )
         return dict.fromkeys(harmful, UNFUSED)
 
     def why_not(self, refusal: str) -> str:
@@ -144,8 +150,17 @@ class _Repair:
         return "Pairs of float32 have too few digits or too little range: pass allow_float64=True."
 
 
-def _widening(modes: Any, numbers: Any, words: int, *, in_float32_range: bool) -> Widening:
-    return Widening(words, modes, numbers, in_float32_range)
+def _site_mode(words: int, site: Site, mode: Mode | None) -> Mode:
+    """A mode that would change nothing at this site is left out, and so is not compiled."""
+    as_traced = {
+        Mode.SUM: not adds(site),
+        Mode.FUSED_PRODUCT: site.name not in _PRODUCTS,
+        Mode.FUSED_SUM: site.name not in _SUMS,
+        Mode.SINGLE: _bits(site, widest=False) >= 24,
+    }
+    if mode is None or (mode, words) in ((Mode.DOUBLE, 1), (Mode.PAIR, 1), (Mode.PAIR, 2)):
+        return Mode.WIDE
+    return Mode.TRACED if as_traced.get(mode) else mode
 
 
 def _find(search: Search) -> Plan:
@@ -173,6 +188,10 @@ def repair(
     *,
     digits: float | None = None,
     allow_float64: bool = True,
+    metric: str | Callable[[Any, Any], Any] | None = None,
+    tolerance: float | None = None,
+    outputs: Callable[[Any], Any] | None = None,
+    elementwise: bool = False,
     samples: Iterable[Any] = (),
     seconds: float | None = None,
     static_argnums: int | Iterable[int] | None = None,
@@ -183,8 +202,11 @@ def repair(
     The plan is checked on the compiled function. It holds for the samples, and is no proof.
 
     Args:
-        digits: that every float result must have. By default, all but one of its dtype's.
+        digits: that every float result must have. By default, all but one of its dtype's,
+            unless there is a metric.
         allow_float64: if False, the repaired function uses pairs of float32 instead.
+        metric, tolerance: a metric as in `lastbit.audit`, and the most that it may be.
+        outputs, elementwise: as in `lastbit.audit`.
         samples: further tuples of arguments.
         seconds: after which the search stops, and checks the best plan so far.
         static_argnums, static_argnames: as in `jax.jit`. Give them to `plan.apply` too.
@@ -193,6 +215,5 @@ def repair(
         TargetNotReachedError: it says why, and carries the best plan.
     """
     statics = (static_argnums, static_argnames)
-    return searching(
-        fun, _find, "repairing", digits, samples, seconds, bool(allow_float64), statics
-    )
+    wish = Wish(digits, metric_of(metric), tolerance, outputs, elementwise)
+    return searching(fun, _find, "repairing", wish, samples, seconds, bool(allow_float64), statics)

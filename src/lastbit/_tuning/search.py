@@ -9,14 +9,16 @@ from typing import Any
 
 import numpy as np
 
+from lastbit._audit.audit import require_number
 from lastbit._audit.calls import name_of
 from lastbit._audit.progress import Step, progress
 from lastbit._interpreter.arguments import ArgumentSplitter
+from lastbit._interpreter.sites import work
 from lastbit._tuning.computation import computation_of, difference
-from lastbit._tuning.goal import Goal, Sample, Score, require_number
+from lastbit._tuning.experiments import Experiments
+from lastbit._tuning.goal import Goal, Sample, Score, Wish
 from lastbit._tuning.plan import Plan, TargetNotReachedError, applied, arithmetic_of
-from lastbit._tuning.switchboard import Switchboard
-from lastbit._tuning.units import parts, units_of, work
+from lastbit._tuning.units import parts, units_of
 
 _EXPERIMENT_SECONDS = 40  # without a budget
 _OUT_OF_TIME = "The time ran out, so this is the best plan that was found by then."
@@ -29,10 +31,10 @@ class Search:
         self.goal, self.allow_float64, self.step = goal, allow_float64, step
         self._deadline = math.inf if seconds is None else started + seconds
         self._was_cut = False
-        self.units = units_of(goal.subjects[0].jaxpr)
+        self.units = units_of(goal.jaxprs[0])
         self.weights = [sum(map(work, parts(site))) for site in self.units]
         self._computation, *others = (
-            computation_of(s.jaxpr, goal.arguments) for s in dict.fromkeys(goal.subjects)
+            computation_of(jaxpr, goal.arguments) for jaxpr in goal.jaxprs
         )
         for other in others:
             if fault := difference(self._computation, other):
@@ -47,13 +49,13 @@ class Search:
         return self._was_cut
 
     def start_experiments(self) -> None:
-        """The program for them is compiled, so what remains can be bounded."""
+        """Their kernels are compiled, so what remains can be bounded."""
         if math.isinf(self._deadline):
             self._deadline = time.monotonic() + _EXPERIMENT_SECONDS
 
     def choose(
         self,
-        board: Switchboard,
+        experiments: Experiments,
         modes: np.ndarray,
         candidates: Sequence[int],
         change: Callable[[int], Mapping[int, int]],
@@ -76,11 +78,11 @@ class Search:
 
         start, harmless = modes.copy(), []
         chosen: list[int] = []
-        floor = board.error(start) if candidates else 0.0
+        floor = experiments.error(start) if candidates else 0.0
         pending: list[Sequence[int]] = [sorted(candidates, key=lambda unit: -self.weights[unit])]
         while pending and candidates and not self.is_late:
             group = pending.pop()
-            error = board.error(changed(start, group), limit)
+            error = experiments.error(changed(start, group), limit)
             if error <= limit:
                 harmless.append(
                     (max(error**2 - floor**2, 0) / (1 + sum(self.weights[u] for u in group)), group)
@@ -91,7 +93,7 @@ class Search:
         while pending and not (self.is_late and chosen):
             group = pending.pop()
             self.step("choosing the sites", 0.45 + 0.35 * len(chosen) / len(candidates))
-            if board.error(changed(modes, group), limit) <= limit:
+            if experiments.error(changed(modes, group), limit) <= limit:
                 modes[:] = changed(modes, group)
                 chosen += group
             elif not self.is_late:
@@ -110,7 +112,10 @@ class Search:
         return self._scores[key]
 
     def plan(self, ways: Mapping[int, str], *notes: str) -> Plan:
-        after = self.check(ways)
+        after, wish = self.check(ways), self.goal.wish
+        if wish.metric:
+            change = f"{self.before.metric:.3g} -> {after.metric:.3g}"
+            notes = (f"{wish.metric.name}: {change}, for a tolerance of {wish.tolerance:g}", *notes)
         return Plan(
             after.digits,
             self.before.digits,
@@ -126,7 +131,9 @@ class Search:
     def failure(self, ways: Mapping[int, str], why: str) -> TargetNotReachedError:
         plan = self.plan(ways)
         shown = math.floor(100 * min(plan.digits, 99)) / 100  # rounding up could reach the target
-        message = f"The best plan for {plan._name} has {shown:.2f} correct digits. {why}"
+        metric = self.goal.wish.metric
+        figure = f", and its {metric.name} is {self.check(ways).metric:.3g}" if metric else ""
+        message = f"The best plan for {plan._name} has {shown:.2f} correct digits{figure}. {why}"
         return TargetNotReachedError(message, replace(plan, _notes=(*plan._notes, why)))
 
 
@@ -134,14 +141,13 @@ def searching(
     fun: Callable[..., Any],
     find: Callable[[Search], Plan],
     verb: str,
-    digits: float | None,
+    wish: Wish,
     samples: Iterable[Any],
     seconds: float | None,
     allow_float64: bool,
     statics: tuple[Any, Any],
 ) -> Callable[..., Plan]:
     """A function that takes the first sample, and gives the plan that `find` finds."""
-    require_number(digits, "digits")
     require_number(seconds, "seconds")
     ArgumentSplitter(fun, *statics)  # checks them
     others = list(samples)
@@ -151,7 +157,7 @@ def searching(
         started = time.monotonic()
         with progress(name_of(fun), verb) as step:
             step("computing the reference", 0.05)
-            goal = Goal(fun, Sample(args, kwargs), others, digits, statics)
+            goal = Goal(fun, Sample(args, kwargs), others, wish, statics)
             state = Search(goal, started, seconds, allow_float64, step)
             if goal.doubt:
                 why = f"{goal.doubt} If it overflows even float64, rescale the computation."

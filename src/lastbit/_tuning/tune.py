@@ -6,15 +6,18 @@ from typing import Any
 
 import numpy as np
 
+from lastbit._audit.metrics import metric_of
+from lastbit._engine.kernels import Mode
 from lastbit._formats import precision
 from lastbit._formats.names import compute_dtype
-from lastbit._interpreter.sites import sites_of
+from lastbit._interpreter.sites import Site, sites_of, work
 from lastbit._transforms.accumulating import PRODUCTS
+from lastbit._tuning.experiments import Experiments
+from lastbit._tuning.goal import Wish
 from lastbit._tuning.plan import Plan
 from lastbit._tuning.planned import NARROW_TO, can_run_narrow
 from lastbit._tuning.search import Search, searching
-from lastbit._tuning.switchboard import NARROW, TRACED, Narrowing, Switchboard
-from lastbit._tuning.units import parts, work
+from lastbit._tuning.units import parts
 from lastbit._tuning.variants import neighbour, shuffled
 
 # The share of the allowed error that products, and then all else, may use: other inputs need
@@ -34,9 +37,15 @@ def _share(search: Search, chosen: Iterable[int], dtype: np.dtype) -> str:
     return f"narrow: {whole:.0%} of the work{of_products}"
 
 
+def _site_mode(dtype: np.dtype, site: Site, mode: Mode | None) -> Mode:
+    return Mode.NARROW if mode is Mode.NARROW and can_run_narrow(site, dtype) else Mode.TRACED
+
+
 def _find(dtype: np.dtype, search: Search) -> Plan:
     if search.before.spare < 0:
         why = "It has too few already, and tuning only narrows. Ask for fewer, or repair it."
+        if search.goal.wish.metric:
+            why = "It misses the goal already, and tuning only narrows. Ask for less, or repair it."
         raise search.failure({}, why)
     narrowable = [
         [s.name for s in parts(unit) if can_run_narrow(s, dtype)] for unit in search.units
@@ -44,20 +53,32 @@ def _find(dtype: np.dtype, search: Search) -> Plan:
     products = [unit for unit, names in enumerate(narrowable) if PRODUCTS.intersection(names)]
     others = [unit for unit, names in enumerate(narrowable) if names and unit not in products]
     if (products or others) and not search.is_late:
-        search.step("compiling the experiments", 0.25)
-        board = Switchboard(search.goal, lambda modes, numbers, _: Narrowing(modes, numbers, dtype))
-        plain = np.full(len(search.units), TRACED, np.int8)
-        board.add_variants(plain, 8, functools.partial(neighbour, bits=max(precision(dtype), 8)))
+        search.step("running the first experiments", 0.25)
+        experiments = Experiments(
+            search.goal,
+            len(search.units),
+            (Mode.TRACED, Mode.NARROW),
+            functools.partial(_site_mode, dtype),
+            narrow=dtype,
+        )
+        plain = np.full(len(search.units), Mode.TRACED, np.int8)
+        experiments.add_variants(
+            plain, 8, functools.partial(neighbour, bits=max(precision(dtype), 8))
+        )
         # On inputs in another order, a while loop might never end.
-        if not any(site.name == "while" for site in sites_of(search.goal.subjects[0].jaxpr)):
-            board.add_variants(plain, 32 if sum(search.weights) < _LITTLE_WORK else 8, shuffled)
+        if not any(site.name == "while" for site in sites_of(search.goal.jaxprs[0])):
+            experiments.add_variants(
+                plain, 32 if sum(search.weights) < _LITTLE_WORK else 8, shuffled
+            )
         search.start_experiments()
         for limits in _MARGINS:
             modes, chosen = plain.copy(), []
             for group, limit in zip((products, others), limits, strict=True):
                 # What adds next to nothing to the products' error can still join them.
-                limit = max(limit, min(1.05 * board.error(modes), 1.05 * limits[0]))
-                chosen += search.choose(board, modes, group, lambda unit: {unit: NARROW}, limit)
+                limit = max(limit, min(1.05 * experiments.error(modes), 1.05 * limits[0]))
+                chosen += search.choose(
+                    experiments, modes, group, lambda unit: {unit: Mode.NARROW}, limit
+                )
             ways = dict.fromkeys(chosen, NARROW_TO + dtype.name)
             if search.check(ways).spare >= 0:
                 return search.plan(ways, _share(search, chosen, dtype))
@@ -68,7 +89,11 @@ def tune(
     fun: Callable[..., Any],
     *,
     to: Any = "bfloat16",
-    digits: float,
+    digits: float | None = None,
+    metric: str | Callable[[Any, Any], Any] | None = None,
+    tolerance: float | None = None,
+    outputs: Callable[[Any], Any] | None = None,
+    elementwise: bool = False,
     samples: Iterable[Any] = (),
     seconds: float | None = None,
     static_argnums: int | Iterable[int] | None = None,
@@ -80,15 +105,17 @@ def tune(
 
     Args:
         to: "bfloat16", "float16" or a float8, which serves matrix products alone.
-        digits: that every float result must keep.
-        samples, seconds, static_argnums, static_argnames: as in `lastbit.repair`.
+        digits: that every float result must keep. Give them, or a metric with its tolerance.
+        metric, tolerance, outputs, elementwise, samples, seconds, static_argnums, static_argnames:
+            as in `lastbit.repair`.
 
     Raises:
         TargetNotReachedError: the function has too few digits as it is.
     """
-    if digits is None:
-        raise ValueError("digits must be a finite number, 0 or more, not None.")
+    wish = Wish(digits, metric_of(metric), tolerance, outputs, elementwise)
+    if digits is None and metric is None:
+        raise ValueError("digits must be a finite number, 0 or more, unless there is a metric.")
     find = functools.partial(_find, compute_dtype(to, "to"))
     return searching(
-        fun, find, "tuning", digits, samples, seconds, True, (static_argnums, static_argnames)
+        fun, find, "tuning", wish, samples, seconds, True, (static_argnums, static_argnames)
     )

@@ -4,7 +4,6 @@ A call of one of JAX's own functions is one unit, as its inside varies with the 
 function with a custom derivative, which autodiff traces anew.
 """
 
-import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -12,7 +11,7 @@ from jax.extend.core import jaxprs_in_params
 
 from lastbit import _compat
 from lastbit._interpreter.arithmetic import has_float_dtype
-from lastbit._interpreter.movement import IDENTITIES, MOVES
+from lastbit._interpreter.movement import IDENTITIES, moves
 from lastbit._interpreter.sites import Site, sites_of
 from lastbit._interpreter.walk import CALLBACKS, is_sampler
 from lastbit._tuning.planned import MARK
@@ -20,7 +19,7 @@ from lastbit._tuning.planned import MARK
 Key = tuple[int, ...]
 
 _OPENED = frozenset({"jit", "closed_call", "remat2", "scan", "while", "cond", "shard_map"})
-_MOVES = MOVES | IDENTITIES | CALLBACKS | {"gather", "select_n", "optimization_barrier"}
+_PASS_ON = IDENTITIES | CALLBACKS | {"optimization_barrier"}
 _LIBRARY = ("lax/", "nn/", "numpy/", "ops/", "random/", "scipy/")
 
 
@@ -51,9 +50,7 @@ def parts(site: Site) -> list[Site]:
 
 def _computes(site: Site) -> bool:
     avals = site.in_avals + site.out_avals
-    is_move = site.name in _MOVES or (
-        site.name == "scatter" and site.params["update_jaxpr"] is None
-    )
+    is_move = moves(site) or site.name in _PASS_ON
     keeps_value = site.name == "convert_element_type" and (
         all(map(has_float_dtype, avals)) and avals[0].dtype == avals[1].dtype
     )
@@ -66,25 +63,6 @@ def is_unit(site: Site) -> bool:
 
 def units_of(jaxpr: Any) -> list[Site]:
     return list(filter(is_unit, outline(jaxpr)))
-
-
-def work(site: Site) -> float:
-    """The operations and the bytes of a primitive, over all the steps of the scans around it."""
-    sized = [aval for aval in site.in_avals + site.out_avals if has_float_dtype(aval)]
-    operations = sum(math.prod(getattr(aval, "shape", ())) for aval in site.out_avals)
-    if site.name == "dot_general":
-        summed = site.params["dimension_numbers"][0][0]
-        operations *= 2 * math.prod(site.in_avals[0].shape[axis] for axis in summed)
-    elif site.name == "conv_general_dilated":
-        kernel = site.in_avals[1].shape
-        operations *= 2 * math.prod(
-            kernel[i] for i in site.params["dimension_numbers"].rhs_spec[1:]
-        )
-    total, caller = operations + sum(aval.size * aval.dtype.itemsize for aval in sized), site.caller
-    while caller:
-        total *= caller.params["length"] if caller.name == "scan" else 1
-        caller = caller.caller
-    return float(total)
 
 
 def marked(jaxpr: Any, ways: Mapping[Key, str], caller: Site | None = None) -> Any:

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from lastbit._audit.leaves import widen
-from lastbit._audit.shards import placed_like, to_host
+from lastbit._engine.shards import placed_like, to_host
 from lastbit._formats import FLOAT64, is_complex, is_inexact, precision
 
 _MAY_BE_A_FLAG = 8

@@ -9,9 +9,9 @@ import numpy as np
 
 from lastbit import _compat
 from lastbit._audit.calls import require_concrete
-from lastbit._audit.experiment import Subject, compiled
 from lastbit._audit.leaves import reference_terms
 from lastbit._audit.referee import Referee, Result
+from lastbit._engine.subject import Subject, compiled
 from lastbit._interpreter.arguments import ArgumentSplitter
 from lastbit._interpreter.arithmetic import has_float_dtype
 from lastbit._interpreter.control import CONTROL

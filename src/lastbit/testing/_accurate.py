@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from lastbit._audit.audit import audit
-from lastbit._audit.measure import has_lost_digits
 from lastbit._audit.report import Output, Report
 from lastbit.testing._assertions import describe
 from lastbit.testing._leaves import fail, paired
@@ -45,7 +44,7 @@ def _shortfall(output: Output, digits: float | None, max_ulps: float | None) -> 
         return f"{has}, and needs {digits:g}. It {error}."
     if max_ulps is not None and not output.max_ulps <= max_ulps:
         return f"{error}, and max_ulps is {max_ulps:g}."
-    if digits is None and max_ulps is None and has_lost_digits(output):
+    if digits is None and max_ulps is None and output._has_lost_digits:
         return f"{has}. It {error}."
     return None
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from lastbit._audit.leaves import Terms, total, widen
-from lastbit._audit.shards import to_host
+from lastbit._engine.shards import to_host
 from lastbit._formats import is_inexact
 from lastbit._transforms.number import DoubleDouble
 

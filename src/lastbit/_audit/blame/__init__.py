@@ -1,7 +1,6 @@
-"""Finding the lines that lost the digits.
+"""From a result's error to its budget, its findings and a verdict.
 
-One run computes every value twice, as traced and in the reference's arithmetic, and
-records where the two part (`shadow`). That says which sites look guilty. A second
-program has a switch for each site (`switches`), and says which of them the output
-depends on: the suspects are tried first, then the rest by bisection (`search`).
+The engine's adjoint gives each site's share of the error (`attribution`), and so the `budget`.
+Sites that lose far more than a rounding are `culprits`. The `verdict` weighs them against what no
+rewriting would help: a solver's tolerance and chaos (`loops`), and the problem's `conditioning`.
 """

@@ -1,4 +1,4 @@
-"""Reading a site's record: what kind of loss it would be, and how guilty it looks."""
+"""Reading what was observed of a site: what kind of loss it would be."""
 
 import math
 from dataclasses import dataclass
@@ -6,13 +6,14 @@ from functools import cached_property
 
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import Literal
 
 from lastbit import _compat
-from lastbit._audit.blame.observation import Record, shown_operands
-from lastbit._audit.blame.shadow import own_arithmetic
-from lastbit._audit.findings import Element
-from lastbit._formats import precision, real_dtype
-from lastbit._interpreter.arithmetic import has_float_dtype
+from lastbit._audit.blame.places import CASTS, Places, dtype_of
+from lastbit._engine.kernels import own_arithmetic
+from lastbit._engine.observation import GAIN, Observation, Run, Sample
+from lastbit._engine.subject import wide_context
+from lastbit._formats import FLOAT64, precision
 from lastbit._interpreter.sites import Site
 
 ADDITIONS = frozenset({"add", "sub", "add_any"})
@@ -23,140 +24,138 @@ SUMS = frozenset(
     """.split()
 )
 PRODUCTS = frozenset({"mul", "square", "integer_pow"})
-CASTS = frozenset({"convert_element_type", "reduce_precision", "lastbit_cast"})
-OUT_OF_RANGE = frozenset({"overflow", "underflow", "constant"})
 _STEPS = frozenset({"floor", "ceil", "round", "sign"})
-_MAGNIFIES = 6  # the factor from which an error's growth counts as a loss of its own
+_UNSEEN = Run(None, (), (), Sample(math.nan, math.nan, 0.0), 0.0, 0.0, 1.0, 0.0)
 
 
 @dataclass(frozen=True)
 class Suspect:
     number: int
-    site: Site
-    record: Record
-    sources: list[int]  # for each operand, the sites that made it
+    places: Places
+    seen: Observation
+
+    @property
+    def site(self) -> Site:
+        return self.places.nodes[self.number].site
+
+    @property
+    def sources(self) -> list[frozenset[int]]:
+        """For each operand, the sites that made it."""
+        return self.places.flow.operands[self.number]
+
+    @property
+    def run(self) -> Run:
+        return self.seen.worst or _UNSEEN
 
     @cached_property
     def dtype(self) -> np.dtype:
-        avals = self.site.out_avals + self.site.in_avals
-        traced = real_dtype(next((a.dtype for a in avals if has_float_dtype(a)), np.float32))
-        narrow = self.narrowed_to
-        return own_arithmetic(self.site).format(traced).dtype if narrow is None else narrow
-
-    @cached_property
-    def narrowed_to(self) -> np.dtype | None:
-        """The dtype that a policy or a plan casts the operands to."""
-        return own_arithmetic(self.site).narrow_dtype(self.site)
+        return dtype_of(self.site)
 
     @property
     def unit(self) -> float:
         return 2.0 ** -precision(self.dtype)
 
     @property
-    def operands(self) -> tuple[Element, ...]:
-        return self.record.operands
+    def operands(self) -> tuple[Sample, ...]:
+        return self.run.operands
 
     @property
-    def result(self) -> Element:
-        return self.record.result
+    def result(self) -> Sample:
+        return self.run.result
 
     @cached_property
     def is_elementwise(self) -> bool:
         return _compat.is_elementwise(self.site.equation)
 
     @property
-    def only_widens(self) -> bool:
-        """A widening cast is exact: switched on, it would repeat its operand's rounding."""
-        if self.site.name != "convert_element_type":
-            return False
-        avals = source, target = self.site.in_avals[0], self.site.out_avals[0]
-        floats = all(map(has_float_dtype, avals))
-        return floats and not source.weak_type and source.dtype.itemsize < target.dtype.itemsize
+    def error_before(self) -> float:
+        """Relative, at the worst element. What a literal loses is the site's own doing."""
+        if not self.is_elementwise:
+            return self.run.error_before
+        shown = zip(self.run.positions, self.operands, strict=True)
+        return max((x.error for i, x in shown if self.sources[i]), default=0.0)
+
+    @property
+    def error_after(self) -> float:
+        return self.result.error if self.is_elementwise else self.run.error_after
+
+    @property
+    def is_own(self) -> bool:
+        """Whether most of the error that leaves it is of its own making."""
+        return abs(self.seen.share) > abs(self.seen.magnified or self.seen.flow) / 2
 
     @property
     def is_written_cast(self) -> bool:
         """A narrowing cast, other than the one with which JAX ends a sum of 16-bit floats."""
-        if self.kind != "narrowing cast":
+        if self.site.name not in CASTS or self.kind != "narrowing cast":
             return False
         return not any(f.file_name.endswith("reductions.py") for f in self.site.all_frames())
 
     @property
-    def gain(self) -> float:
-        return max(self.record.gain, self.record.element_gain)
-
-    @property
-    def magnifies(self) -> bool:
-        return self.gain >= _MAGNIFIES or self.kind == "comparison"
+    def has_literal(self) -> bool:
+        return any(isinstance(atom, Literal) for atom in self.site.equation.invars)
 
     @cached_property
-    def damaged_constant(self) -> Element | None:
+    def literal(self) -> Sample | None:
+        """An inexact operand that no site made: inputs are exact, so it is a literal."""
+        if self.site.name in CASTS and self.site.in_avals[0].weak_type and not self.sources[0]:
+            return self.result if self.result.error else None
+        shown = zip(self.run.positions, self.operands, strict=True)
+        return next((x for i, x in shown if x.error and not self.sources[i]), None)
+
+    @cached_property
+    def damaged_constant(self) -> Sample | None:
         """A constant that the dtype could not hold, or whose rounding alone this site magnifies."""
-        record, name, invars = self.record, self.site.name, self.site.equation.invars
-        shown = list(
-            zip(shown_operands(self.site), self.operands, record.operand_errors, strict=True)
-        )
-        if name in CASTS and invars[0].aval.weak_type and not self.sources[0]:
-            shown = [(0, self.result, record.error_after)]
-        inexact = [item for item in shown if item[2]]
-        sensitive = self.gain >= _MAGNIFIES and name not in ADDITIONS | PRODUCTS | {"div"}
-        for position, element, error in inexact:
-            # Inputs are exact, so an inexact operand that no site made is a literal.
-            if not self.sources[position]:
-                matters = record.error_after > 4 * record.error_before
-                ruined = (error > 2 * self.unit and matters) or abs(element.value) == 1
-                if ruined or (sensitive and len(inexact) == 1):
-                    return element
-        return None
+        if not (literal := self.literal):
+            return None
+        matters = self.error_after > 4 * self.error_before
+        ruined = (literal.error > 2 * self.unit and matters) or abs(literal.value) == 1
+        is_alone = sum(x.error > 0 for x in self.operands) == 1
+        sensitive = self.run.gain >= GAIN and self.site.name not in ADDITIONS | PRODUCTS | {"div"}
+        return literal if ruined or (sensitive and is_alone) else None
 
     @cached_property
     def kind(self) -> str:
-        name, record, info = self.site.name, self.record, jnp.finfo(self.dtype)
-        is_own = record.error_after > 4 * record.error_before
+        name, result, info = self.site.name, self.result, jnp.finfo(self.dtype)
+        grows = self.error_after > 4 * self.error_before
         if self.damaged_constant:
             return "constant"
-        reorders = name in ("sort", "top_k") and record.error > 100 * record.error_before
-        is_discrete = not any(map(has_float_dtype, self.site.out_avals)) or reorders
-        if (record.error and is_discrete) or (name in _STEPS and is_own):
+        if self.seen.flipped or (name in _STEPS and grows):
             return "comparison"
-        if not math.isfinite(self.result.value) and math.isfinite(self.result.accurate):
+        if not math.isfinite(result.value) and math.isfinite(result.accurate):
             if all(math.isfinite(x.value) for x in self.operands):
-                inside_a_sum = name in SUMS and math.isinf(self.result.value)
+                inside_a_sum = name in SUMS and math.isinf(result.value)
                 return (
-                    "overflow"
-                    if abs(self.result.accurate) > float(info.max) or inside_a_sum
-                    else "nan"
+                    "overflow" if abs(result.accurate) > float(info.max) or inside_a_sum else "nan"
                 )
-        if self.narrowed_to is not None and name in SUMS:
+        if own_arithmetic(self.site).narrow_dtype(self.site) is not None and name in SUMS:
             return "narrowing cast"
-        tiny = float(info.tiny)
-        if is_own and record.error_after > 4 * self.unit and name not in SUMS | ADDITIONS:
-            if any(0 < abs(x.accurate) < tiny for x in (self.result, *self.operands)):
+        if grows and self.error_after > 4 * self.unit:
+            values = (result, *self.operands) if name not in SUMS | ADDITIONS else ()
+            sizes = [self.run.largest, *(abs(x.accurate) for x in values)]
+            if any(0 < size < float(info.tiny) for size in sizes):
                 return "underflow"
-        if is_own and record.error_after > 4 * self.unit and 0 < record.largest < tiny:
-            return "underflow"
         if name in CASTS:
             return "narrowing cast"
         if name in SUMS:
-            terms = record.operand_sizes
-            term = (
-                math.prod(terms)
-                if name in ("dot_general", "conv_general_dilated")
-                else max(terms, default=0)
-            )
-            return "cancellation" if term > 4 * record.largest else "accumulation"
-        if self.gain < _MAGNIFIES:
+            sizes = [abs(x.accurate) for x in self.operands]
+            is_product = name in ("dot_general", "conv_general_dilated")
+            term = math.prod(sizes) if is_product else max(sizes, default=0)
+            cancels = term > 4 * self.run.largest or not self.is_own
+            return "cancellation" if cancels else "accumulation"
+        if self.run.gain < GAIN or (self.is_own and self.error_after <= 4 * self.unit):
             return "rounding"
-        magnified = name in ADDITIONS or (self.is_elementwise and record.error_before > 0)
-        return "cancellation" if magnified else "inaccurate primitive"
+        magnifies = name in ADDITIONS or (self.is_elementwise and not self._is_inaccurate())
+        return "cancellation" if magnifies else "inaccurate primitive"
 
-    @cached_property
-    def suspicion(self) -> float:
-        """In digits, more or less. It only orders the search."""
-        record, kind = self.record, self.kind
-        score = math.log10(max(record.gain, 1)) + math.log10(max(record.element_gain, 1)) / 4
-        score += {"comparison": 1.5, "narrowing cast": 0.5, "accumulation": 0.3}.get(kind, 0)
-        if kind in OUT_OF_RANGE:
-            score += 2
-        if self.site.name in ADDITIONS:
-            score += math.log10(max(record.runs, 1)) / 4
-        return score + 1e-3 * math.log10(max(record.error / self.unit, 1))
+    def _is_inaccurate(self) -> bool:
+        """Whether a function is wrong even for the operands that it really got."""
+        site, operands = self.site, [np.float64(x.value) for x in self.operands]
+        dtypes = {aval.dtype for aval in site.in_avals + site.out_avals}
+        if site.name in PRODUCTS or dtypes != {self.dtype} or self.dtype == FLOAT64:
+            return not self.error_before
+        if len(operands) != len(site.in_avals):
+            return not self.error_before
+        with wide_context():
+            right = float(site.equation.primitive.bind(*operands, **site.params))
+        return abs(self.result.value - right) > abs(self.result.accurate - right)

@@ -18,7 +18,7 @@ def _wider(suspect: Suspect) -> str:
 
 def detail(kind: str, suspect: Suspect) -> str:
     name, dtype, result = suspect.site.label, suspect.dtype, suspect.result
-    info, constant = jnp.finfo(dtype), suspect.damaged_constant
+    info, constant = jnp.finfo(dtype), suspect.literal
     if kind == "constant" and constant:
         return f"The constant {constant.accurate:.9g} is {constant.value:.9g} in {dtype}."
     if kind == "comparison":
@@ -26,7 +26,9 @@ def detail(kind: str, suspect: Suspect) -> str:
         outcome = "the loop's trip count" if loop else "the index or branch taken"
         return f"Rounding changes the result of `{name}`, and so {outcome}."
     if kind == "accumulation" and name in ADDITIONS:
-        return f"Each of many additions rounds to {dtype}, and the errors add up."
+        is_small = suspect.seen.addend < 64 * suspect.unit
+        absorbed = " The steps are so small that much of each is absorbed." * is_small
+        return f"Each of many additions rounds to {dtype}, and the errors add up.{absorbed}"
     if kind == "cancellation" and name not in SUMS | ADDITIONS:
         return f"`{name}` is so sensitive here that it magnifies its operand's rounding."
     return {
@@ -96,7 +98,7 @@ def advice(kind: str, suspect: Suspect, feeders: list[set[str]], library: list[L
             return (
                 "Stay in logarithms, or subtract the maximum first: logsumexp, softmax, softplus."
             )
-        if name in ("reduce_prod", "cumprod") or (name == "mul" and suspect.record.runs > 8):
+        if name in ("reduce_prod", "cumprod") or (name == "mul" and suspect.seen.runs > 8):
             return "Add logarithms in place of multiplying."
         roomier = "float32" if suspect.dtype == jnp.float16 else "float64"
         return f"Scale the values toward 1 first (by the largest, for a norm), or use {roomier}."
@@ -114,5 +116,7 @@ def advice(kind: str, suspect: Suspect, feeders: list[set[str]], library: list[L
         f"operands in {wider}.",
         "compiler": "Do not rely on two products cancelling exactly: factor the difference, or "
         "clip the result.",
+        "instability": "Use a stable form of the recurrence: run it backward, or restore what it "
+        "should conserve at each step, as (P + P.T) / 2 does. A wider dtype only delays the loss.",
         "rounding": f"Compute this line, and those that read it, in {wider}.",
     }[kind]

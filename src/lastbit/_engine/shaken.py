@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 from lastbit import _compat
-from lastbit._audit.perturbed import Perturbed, rounds
+from lastbit._engine.perturbed import Perturbed, rounds
 from lastbit._formats import FLOAT64
 from lastbit._interpreter.arithmetic import Call, Value
 from lastbit._interpreter.sites import Site

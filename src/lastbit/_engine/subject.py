@@ -1,6 +1,8 @@
-"""Running a traced function again, in an arithmetic of the audit's."""
+"""A traced function that is to be run again, and the settings under which it is."""
 
 import contextlib
+import copy
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -9,9 +11,10 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from lastbit import _compat
-from lastbit._audit.shards import placed_like, to_host
+from lastbit._engine.blocks import Graph
+from lastbit._engine.dataflow import Dataflow
+from lastbit._engine.shards import placed_like, to_host
 from lastbit._interpreter.arithmetic import Arithmetic, Run, Value
-from lastbit._interpreter.notes import Notes
 from lastbit._interpreter.walk import interpret
 
 
@@ -24,6 +27,23 @@ class Subject:
         self.jaxpr, self.constants = _compat.hoist_constants(live)
         self.expansions: dict[int, Any] = {}
 
+    @functools.cached_property
+    def graph(self) -> Graph:
+        with wide_context():
+            return Graph(self.jaxpr, self._x64, self.expansions)
+
+    @functools.cached_property
+    def flow(self) -> Dataflow:
+        return Dataflow(self.graph, len(self.jaxpr.in_avals))
+
+    def only(self, used: Sequence[bool]) -> "Subject":
+        """The same program on the same inputs, with only the `used` outputs."""
+        part = copy.copy(self)
+        part.__dict__.pop("graph", None)
+        part.__dict__.pop("flow", None)
+        part.jaxpr, part.expansions = _compat.without_dead_code(self.jaxpr, used), {}
+        return part
+
     def as_traced(self, inputs: Sequence[Any]) -> list[Any]:
         """The inputs that the function really saw: `jax.jit` narrows them when x64 is off."""
         dtypes = [aval.dtype for aval in self.jaxpr.in_avals[len(self.constants) :]]
@@ -35,25 +55,25 @@ class Subject:
     def arrays(self, inputs: Sequence[Any]) -> list[Any]:
         """All the jaxpr's inputs. A JAX array may be wider than it was traced."""
         return [
-            _with_automatic_axes(x)
+            with_automatic_axes(x)
             if isinstance(x, jax.Array)
             else np.asarray(x).astype(aval.dtype)
             for x, aval in zip([*self.constants, *inputs], self.jaxpr.in_avals, strict=True)
         ]
 
-    def interpret(
-        self, arithmetic: Arithmetic, operands: Sequence[Value], notes: Notes | None = None
-    ) -> list[Value]:
-        run = Run(self._x64, has_effects=False, notes=notes or Notes(), expansions=self.expansions)
+    def interpret(self, arithmetic: Arithmetic, operands: Sequence[Value]) -> list[Value]:
+        """The whole program at once, for a caller that compiles it."""
+        run = Run(self._x64, has_effects=False, expansions=self.expansions)
         with _compat.untyped_sharding():
             return interpret(self.jaxpr, operands, arithmetic, run)
 
 
-def _with_automatic_axes(x: jax.Array) -> jax.Array:
-    if not isinstance(x.sharding, NamedSharding) or not x.sharding.mesh.explicit_axes:
+def with_automatic_axes(x: Any) -> Any:
+    sharding = getattr(x, "sharding", None)
+    if not isinstance(sharding, NamedSharding) or not sharding.mesh.explicit_axes:
         return x
     with jax.enable_x64(True):
-        return jax.device_put(x, NamedSharding(_compat.automatic(x.sharding.mesh), x.sharding.spec))
+        return jax.device_put(x, NamedSharding(_compat.automatic(sharding.mesh), sharding.spec))
 
 
 @contextlib.contextmanager
@@ -65,6 +85,8 @@ def wide_context() -> Iterator[None]:
         for setting in (jax.debug_nans, jax.debug_infs, jax.disable_jit):
             stack.enter_context(setting(False))
         stack.enter_context(_compat.kernel_settings())
+        stack.enter_context(_compat.untyped_sharding())
+        stack.enter_context(jax.transfer_guard("allow"))
         yield
 
 

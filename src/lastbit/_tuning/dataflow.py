@@ -1,4 +1,4 @@
-"""Which sites feed which. A set of sites is an integer with a bit for each."""
+"""Which units feed which, as a stored plan records it. A set of sites is an integer with a bit for each."""
 
 import functools
 import operator
@@ -8,9 +8,9 @@ from typing import Any
 from jax.extend.core import Literal, jaxprs_in_params
 
 from lastbit import _compat
-from lastbit._audit.blame.ledger import Key
 from lastbit._interpreter.control import inlined_body
 from lastbit._interpreter.walk import observable_body
+from lastbit._tuning.units import Key
 
 
 def union(sets: Iterable[int]) -> int:
@@ -27,23 +27,13 @@ def members(sites: int) -> Iterator[int]:
 class Dataflow:
     """Through a while loop or a branch, each result is taken to depend on everything."""
 
-    def __init__(
-        self,
-        jaxpr: Any,
-        numbers: Mapping[Key, int],
-        expansions: Mapping[int, Any],
-        arguments: int = 0,
-    ) -> None:
+    def __init__(self, jaxpr: Any, numbers: Mapping[Key, int], arguments: int) -> None:
         """So many last inputs as there are `arguments` count as sites, numbered after the rest."""
-        self._numbers, self._expansions = numbers, expansions
+        self._numbers = numbers
         self.operands: list[list[int]] = [[] for _ in numbers]  # the sites that made each operand
         inputs = [0] * (len(jaxpr.invars) - arguments)
         inputs += [1 << len(numbers) + i for i in range(arguments)]
-        self.outputs = self._follow(jaxpr, inputs, ())
-        self._readers = [0] * (len(numbers) + arguments)
-        for site, sources in enumerate(self.operands):
-            for source in members(union(sources)):
-                self._readers[source] |= 1 << site
+        self._follow(jaxpr, inputs, ())
 
     def _follow(self, jaxpr: Any, inputs: list[int], prefix: Key) -> list[int]:
         made = dict(zip(jaxpr.invars, inputs, strict=True))
@@ -62,7 +52,6 @@ class Dataflow:
             self.operands[self._numbers[key]] = sources
             return [1 << self._numbers[key]] * count
         body: Any = inlined_body(equation) or observable_body(equation)
-        body = body or self._expansions.get(id(equation))
         if name in ("shard_map", "scan"):
             body = _compat.closed(equation.params["jaxpr"])
         if name == "scan":
@@ -75,18 +64,3 @@ class Dataflow:
         for inner in 2 * list(jaxprs_in_params(equation.params)):
             everything |= union(self._follow(inner, [everything] * len(inner.invars), key))
         return [everything] * count
-
-    def upstream(self, sites: int) -> Iterator[int]:
-        """The sites that feed `sites`, nearest first."""
-        return _spread(sites, lambda site: union(self.operands[site]))
-
-    def downstream(self, sites: int) -> Iterator[int]:
-        return _spread(sites, self._readers.__getitem__)
-
-
-def _spread(start: int, neighbours: Any) -> Iterator[int]:
-    seen = front = start
-    while front:
-        front = union(map(neighbours, members(front))) & ~seen
-        seen |= front
-        yield from members(front)

@@ -1,13 +1,10 @@
 """Arrays that lie on several devices, perhaps of several processes."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-
-from lastbit._audit.findings import Placement
 
 
 def spans_processes(x: Any) -> bool:
@@ -49,10 +46,8 @@ def placed_like(x: Any, model: Any) -> Any:
         return jax.device_put(x, model.sharding)
 
 
-def placement_of(results: Sequence[Any], inputs: Sequence[Any]) -> Placement:
-    """Where a call ran: `jax.jit` leaves each result on all the devices of its program."""
-    arrays = [x for x in results if isinstance(x, jax.Array)]
-    arrays = arrays or [x for x in inputs if isinstance(x, jax.Array) and x.committed]
-    used: set[Any] = {device for x in arrays or [jnp.zeros(())] for device in x.sharding.device_set}
-    devices = sorted(used, key=lambda device: device.id)
-    return Placement(devices[0].platform, tuple(map(str, devices)), jax.process_index())
+def on_any_process(flag: np.bool_) -> bool:
+    from jax.experimental.multihost_utils import process_allgather
+
+    with jax.set_mesh(None):
+        return bool(np.any(process_allgather(flag)))

@@ -1,0 +1,155 @@
+"""The shadow run of one call, and its adjoint."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+
+from lastbit._audit.blame.loops import Growth, growth_of
+from lastbit._audit.blame.places import Places
+from lastbit._audit.metrics import log_softmax
+from lastbit._audit.referee import Result, grouped
+from lastbit._audit.target import Gap, Target
+from lastbit._engine.adjoint import Adjoint
+from lastbit._engine.cache import anywhere
+from lastbit._engine.deadline import Deadline
+from lastbit._engine.observation import Observation, Observer, ratio, summary_of
+from lastbit._engine.replay import Replay
+from lastbit._engine.shadow import Shadow
+from lastbit._engine.tape import Recorder
+from lastbit._engine.values import (
+    Pair,
+    error_of,
+    exact_of,
+    finite_or_zero,
+    in_float64,
+    program_of,
+    terms_of,
+)
+from lastbit._engine.walk import Walk
+
+
+@dataclass(frozen=True)
+class Case:
+    """One call under examination. Its leaves are numbered as the `results` are.
+
+    Attributes:
+        weights: the part of the budget that each leaf gets. `worst` gets the most.
+        unit: the unit roundoff that the worst leaf is held to.
+        dtype: the one that does the work.
+        by_kl: whether the error is weighted as the KL divergence weighs it.
+    """
+
+    places: Places
+    results: Sequence[Result]
+    arrays: Sequence[Any]
+    words: int
+    targets: Mapping[int, Target]
+    weights: Mapping[int, float]
+    worst: int | None
+    unit: float
+    dtype: np.dtype
+    by_kl: bool
+    deadline: Deadline
+
+    @property
+    def is_broken(self) -> bool:
+        """Whether a result has a NaN or an infinity that its reference lacks."""
+        return any(math.isinf(self.targets[i].output.max_abs_error) for i in self.weights)
+
+    def replay(self, lanes: Replay, arrays: Any = None, **options: Any) -> list[list[Any]] | None:
+        """None if the program stops itself with an error, as a solver that fails does."""
+        walk = Walk(lanes, self.deadline, **options)
+        try:
+            outputs = walk.block(self.places.subject.graph.block, arrays or self.arrays)
+        except jax.errors.JaxRuntimeError:
+            return None
+        return grouped(self.results, outputs)
+
+    def gap(self, results: list[list[Any]] | None, rounded: bool = False) -> Gap:
+        """That of the worst leaf."""
+        if results is None or self.worst is None:
+            return Gap(math.inf, math.inf) if results is None else Gap(0.0, 0.0)
+        return self.targets[self.worst].gap(results[self.worst], rounded)
+
+
+@dataclass
+class Attribution:
+    """The gaps are the worst leaf's: as compiled, site by site, and without rounding but with the
+    program's decisions. `level` is its error in unit roundoffs."""
+
+    compiled: Gap
+    traced: Gap
+    decided: Gap
+    growths: list[Growth]
+    histories: Mapping[Any, Any]
+    level: float = 0.0
+    sensitivity: float = 0.0
+    sites: list[Observation] = field(default_factory=list)
+
+    @property
+    def is_by_decisions(self) -> bool:
+        return self.decided.norm > self.traced.norm / 2
+
+    def is_by_compiler(self, unit: float) -> bool:
+        """The program as written may not lose what the compiled one does."""
+        observed = min(self.compiled.largest, 1.0)
+        return self.traced.largest < max(min(observed / 8, 10 * unit), observed / 300)
+
+
+@anywhere
+def _seed(xp: Any, words: Sequence[Pair], weight: Any, *, elementwise: bool, by_kl: bool) -> Any:
+    """The gradient of the squared error, scaled so that `weight` flows through the leaf."""
+    error = sum(error_of(xp, x)[0] for x in words)
+    true, tiny = in_float64(xp, terms_of(words[0].exact)[0]), np.finfo(float).tiny
+    if by_kl:
+        seed = xp.exp(log_softmax(xp, true + error)) - xp.exp(log_softmax(xp, true))
+    elif elementwise:
+        sizes = xp.maximum(xp.abs(true), xp.abs(error))
+        seed = xp.conj(error) / sizes / sizes
+    else:
+        seed = xp.conj(error) / xp.maximum(xp.abs(error).max(initial=0), tiny)
+    seed = finite_or_zero(xp, seed)
+    return finite_or_zero(xp, seed * (weight / (seed * error).real.sum()))
+
+
+def attribute(case: Case, has_flips: bool, step: Callable[[str, float], None]) -> Attribution:
+    """`has_flips` says that a result which is no float differs from its reference."""
+    block = case.places.subject.graph.block
+    recorder = Recorder(Shadow(case.words, case.places.mixes), case.deadline)
+    step("running each line both ways", 0.35)
+    outputs, tape = recorder.taped(block, case.arrays)
+    results = grouped(case.results, outputs)
+    compiled = [case.targets[i].leaf.value if i == case.worst else [] for i in range(len(results))]
+    lanes = ([list(map(lane, words)) for words in results] for lane in (program_of, exact_of))
+    growths = [growth_of(*pair, case.unit) for pair in recorder.histories.items()]
+    found = Attribution(
+        *map(case.gap, (compiled, *lanes)), list(filter(None, growths)), recorder.histories
+    )
+    seeds: list[Any] = []
+    for i, words in enumerate(results):
+        seed = None
+        if case.weights.get(i) and all(type(x) is Pair for x in words):
+            target, weight = case.targets[i], np.float64(case.weights[i])
+            by_element = target.elementwise and not target.output._borrows_scale
+            by_kl = case.by_kl and not case.is_broken
+            seed = _seed(words, weight, elementwise=by_element, by_kl=by_kl)
+            if i == case.worst:
+                summary = summary_of(seed, words[0])
+                found.level = ratio(summary.weighted_error, summary.weighted_size) / case.unit
+                found.sensitivity = summary.weighted_size
+        seeds += [seed] * len(words)
+    del outputs, results
+    step("following the error to its lines", 0.55)
+    is_thorough = found.is_by_compiler(case.unit)
+    observer = Observer(len(case.places.nodes), case.unit, found.level, is_thorough)
+    horizons = {} if case.is_broken else {g.node: g.horizon for g in found.growths}
+    adjoint = Adjoint(
+        recorder, observer, case.is_broken, has_flips or found.is_by_decisions, horizons
+    )
+    adjoint.block(block, list(case.arrays), tape, seeds)
+    found.sites = observer.sites
+    return found

@@ -1,0 +1,125 @@
+"""Choosing what to examine of a call, and by which reference."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from lastbit._audit.blame import reasons
+from lastbit._audit.blame.attribution import Case, attribute
+from lastbit._audit.blame.budget import budget_of
+from lastbit._audit.blame.places import Places, working_dtype
+from lastbit._audit.blame.verdict import SHORT, Judge, working_digits
+from lastbit._audit.locations import sources_of
+from lastbit._audit.metrics import Metric
+from lastbit._audit.referee import HUGE, Result, Truth
+from lastbit._audit.target import Target
+from lastbit._engine.deadline import Deadline, OutOfTime
+from lastbit._engine.subject import Subject, wide_context
+from lastbit._formats import precision
+
+_MOST_PARTS = 4
+
+
+@dataclass(frozen=True)
+class Measured:
+    """A call whose errors are known. `differing` are the other results that rounding changed."""
+
+    arrays: Sequence[Any]
+    truth: Truth
+    targets: Mapping[int, Target]
+    differing: Sequence[int]
+    metric: Metric | None
+
+
+class Examiner:
+    def __init__(self, subject: Subject, results: Sequence[Result]) -> None:
+        self._subject, self._results = subject, results
+        self._parts: dict[tuple[int, ...], Places] = {}
+
+    @functools.cached_property
+    def _whole(self) -> Places:
+        return Places(self._subject)
+
+    @functools.cached_property
+    def _dtype(self) -> np.dtype:
+        return working_dtype(self._subject.graph.nodes)
+
+    def examine(
+        self, measured: Measured, deadline: Deadline, step: Callable[[str, float], None]
+    ) -> dict[str, Any]:
+        """The fields of a `Diagnosis` that blame fills in, as far as the time allows."""
+        fields: dict[str, Any] = {}
+        targets = measured.targets.values()
+        if not measured.differing and not any(t.output.max_abs_error for t in targets):
+            return fields
+        try:
+            with wide_context():
+                step("listing the lines", 0.3)
+                deadline.check()
+                case = self._case(measured, deadline)
+                found = attribute(case, bool(measured.differing), step)
+                fields |= budget_of(case.places, found)
+                step("weighing the suspects", 0.8)
+                fields |= Judge(case, found, measured.truth, bool(measured.differing)).fields()
+        except OutOfTime:
+            if any(t.output._has_lost_digits for t in targets) or measured.differing:
+                fields |= {"verdict": "unknown", "reason": reasons.OUT_OF_TIME}
+        items = (item for name in ("findings", "tensors", "loops") for item in fields.get(name, ()))
+        return fields | {"sources": sources_of(item.location for item in items)}
+
+    def _case(self, measured: Measured, deadline: Deadline) -> Case:
+        """The budget is that of the leaves that fall short of the working dtype, if any do."""
+        dtype, targets = self._dtype, measured.targets
+        short = {i: working_digits(t.output, dtype) - t.output.digits for i, t in targets.items()}
+        broken = [i for i, t in targets.items() if math.isinf(t.output.max_abs_error)]
+        chosen = broken or [i for i in targets if short[i] >= SHORT]
+        chosen = chosen or [i for i, t in targets.items() if t.output.max_abs_error]
+        chosen.sort(key=lambda i: (-short[i], -targets[i].output.max_ulps))
+        places, kept = self._part(chosen, targets)
+        chosen = [i for i in chosen if i in kept]
+        whole = sum(10 ** short[i] for i in chosen)
+        worst = targets[chosen[0]] if chosen else None
+        return Case(
+            places,
+            [self._results[i] for i in kept],
+            measured.arrays,
+            _narrowest_that_shows(measured.truth, {i: targets[i] for i in chosen}),
+            {kept.index(i): target for i, target in targets.items() if i in kept},
+            {kept.index(i): 10 ** short[i] / whole for i in chosen},
+            kept.index(chosen[0]) if chosen else None,
+            10 ** -working_digits(worst.output, dtype) if worst else 2.0 ** -precision(dtype),
+            dtype,
+            measured.metric is not None and measured.metric.given == "kl",
+            deadline,
+        )
+
+    def _part(self, ranked: list[int], targets: Mapping[int, Target]) -> tuple[Places, list[int]]:
+        """Of results as large as a model's gradient, only the worst few are computed again."""
+        sizes = {i: target.leaf.value[0].size for i, target in targets.items()}
+        if sum(sizes.values()) <= HUGE or len(sizes) == 1 or not ranked:
+            return self._whole, list(range(len(self._results)))
+        totals = itertools.accumulate(sizes[i] for i in ranked)
+        kept = sorted(ranked[: max(1, sum(total <= HUGE // 4 for total in totals))])
+        if tuple(kept) not in self._parts:
+            used = [i in kept for i, r in enumerate(self._results) for _ in range(r.words)]
+            self._parts = dict(list(self._parts.items())[1 - _MOST_PARTS :])
+            self._parts[tuple(kept)] = Places(self._subject.only(used))
+        return self._parts[tuple(kept)], kept
+
+
+def _narrowest_that_shows(truth: Truth, targets: Mapping[int, Target]) -> int:
+    """Blame needs a reference far better than the program, not one right to its last digit."""
+    while truth.narrower and targets:
+        for i, target in targets.items():
+            digits = target.digits(target.gap(truth.narrower.references[i]).largest)
+            # Where the program has no digits left, a little is far better.
+            enough = target.output.digits + (3 if target.output.digits > 0.5 else 1)
+            if digits < min(enough, target.output._full_digits - 0.5):
+                return truth.words
+        truth = truth.narrower
+    return truth.words

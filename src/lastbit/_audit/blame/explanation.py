@@ -1,0 +1,125 @@
+"""From culprits to findings."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from lastbit._audit.blame import wording
+from lastbit._audit.blame.attribution import Attribution, Case
+from lastbit._audit.blame.culprits import Culprit
+from lastbit._audit.blame.replays import gap_with, sites_to_widen
+from lastbit._audit.blame.suspects import ADDITIONS, Suspect
+from lastbit._audit.findings import Element, Finding, Location
+from lastbit._audit.locations import library_frames
+from lastbit._engine.deadline import OutOfTime
+from lastbit._engine.kernels import Mode
+from lastbit._formats import precision
+from lastbit._interpreter.arithmetic import has_float_dtype
+
+_MOST_FINDINGS, _MOST_FEEDERS = 5, 4
+_HELPS = 0.2  # digits
+
+
+def findings_of(
+    case: Case, found: Attribution, suspects: Sequence[Suspect], culprits: Sequence[Culprit]
+) -> tuple[Finding, ...]:
+    """Culprits that one fix would mend are one finding."""
+    fixes: list[tuple[Culprit, frozenset[int]]] = []
+    for culprit in culprits:
+        around = culprit.worst.number
+        is_known = any(
+            around in sites or _only_passes_on(case, culprit, other) for other, sites in fixes
+        )
+        if not is_known and len(fixes) < _MOST_FINDINGS:
+            fixes.append((culprit, sites_to_widen(case, found, culprit)))
+    claims = [min(culprit.claim, 1.0) for culprit, _ in fixes]
+    findings = [_finding(case, culprit, suspects) for culprit, _ in fixes]
+    shares = claims
+    try:
+        if len(fixes) > 1 and not case.is_broken:
+            alone = [gap_with(case, sites, Mode.TRACED, Mode.WIDE).norm for _, sites in fixes]
+            shares = alone if 0 < sum(alone) < math.inf else claims
+        for i, (culprit, sites) in enumerate(fixes):
+            findings[i] = replace(
+                findings[i], digits_if_fixed=_digits_if_fixed(case, culprit, sites)
+            )
+    except OutOfTime:
+        pass
+    whole = min(sum(claims), 1.0) / sum(shares)
+    shared = (replace(f, share=share * whole) for f, share in zip(findings, shares, strict=True))
+    ranked = sorted(shared, key=lambda finding: -finding.share)
+    return tuple(f for f in ranked if f.share >= ranked[0].share / 10)
+
+
+def _only_passes_on(case: Case, culprit: Culprit, earlier: Culprit) -> bool:
+    """Whether the two lie on one way to the result, and the `earlier` explains nearly all of it."""
+    flow, number = case.places.flow, culprit.worst.number
+    related = itertools.chain(flow.upstream(earlier.sites), flow.downstream(earlier.sites))
+    return earlier.claim >= 0.8 and number in related
+
+
+def _digits_if_fixed(case: Case, culprit: Culprit, sites: frozenset[int]) -> float | None:
+    if case.worst is None:
+        return None
+    target, flow = case.targets[case.worst], case.places.flow
+    for widened in (sites, sites | {*flow.upstream(culprit.sites)}):
+        digits = target.digits(gap_with(case, widened, Mode.WIDE, Mode.TRACED).largest)
+        if digits >= target.output.digits + _HELPS:
+            return digits
+    return None
+
+
+def _digits(error: float, unit: float) -> float:
+    return max(0.0, -math.log10(max(error, unit)))
+
+
+def _finding(case: Case, culprit: Culprit, suspects: Sequence[Suspect]) -> Finding:
+    places, suspect, kind = case.places, culprit.worst, culprit.kind
+    number, library = suspect.number, library_frames(suspect.site)
+    nearby, front = [], {number}
+    for _ in range(3):
+        front = {source for site in front for source in places.flow.sources(site)}
+        nearby.append({suspects[site].site.name for site in front})
+    detail = culprit.remark or wording.detail(kind, suspect)
+    if case.is_broken and kind != "nan":
+        later = (suspects[site] for site in places.flow.downstream(culprit.sites))
+        if first := next((s for s in later if s.kind == "nan"), None):
+            line = places.locations[first.number].line
+            detail += f" The first {first.result.value} follows on line {line}."
+    floats = [aval.dtype for aval in suspect.site.in_avals if has_float_dtype(aval)]
+    carried = kind == "accumulation" and suspect.site.name in ADDITIONS  # its own earlier error
+    after = suspect.seen.level * case.unit if carried else suspect.error_after
+    return Finding(
+        kind=kind,
+        share=culprit.claim,
+        detail=detail,
+        advice=wording.advice(kind, suspect, nearby, library),
+        location=places.locations[number],
+        library=library[0] if library else None,
+        primitive=suspect.site.label,
+        dtype=suspect.dtype.name,
+        backward=places.backward[number],
+        digits_before=_digits(
+            0 if carried else suspect.error_before,
+            2.0 ** -precision(floats[0]) if floats else suspect.unit,
+        ),
+        digits_after=_digits(1 if kind == "compiler" else after, suspect.unit),
+        operands=tuple(Element(x.value, x.accurate) for x in suspect.operands),
+        result=Element(suspect.result.value, suspect.result.accurate),
+        fed_by=_feeders(case, suspect, suspects),
+        scope=places.scopes[number],
+        stack=places.stack(number),
+        iteration=suspect.run.iteration,
+    )
+
+
+def _feeders(case: Case, suspect: Suspect, suspects: Sequence[Suspect]) -> tuple[Location, ...]:
+    locations = case.places.locations
+    own = locations[suspect.number]
+    lines: dict[tuple[str, int], Location] = {}
+    for site in itertools.islice(case.places.flow.upstream([suspect.number]), 64):
+        where = locations[site]
+        if suspects[site].seen.error > 0 and (where.file, where.line) != (own.file, own.line):
+            lines.setdefault((where.file, where.line), where)
+    return tuple(lines.values())[:_MOST_FEEDERS]

@@ -1,0 +1,92 @@
+"""Loops that lose digits by their nature: those whose error grows exponentially, and solvers."""
+
+import bisect
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from lastbit._audit.blame.places import Places
+from lastbit._audit.blame.suspects import ADDITIONS
+from lastbit._engine.blocks import Node
+from lastbit._engine.dataflow import spread
+from lastbit._engine.observation import ratio
+from lastbit._engine.tape import Moment
+
+_SATURATED = 0.1  # the relative error from which a loop's error no longer grows by its causes
+_BLOWN_UP = 30.0
+_INEQUALITIES = frozenset({"lt", "le", "gt", "ge"})
+_NORMS = frozenset({"abs", "dot_general", "reduce_max", "reduce_sum", "sqrt", "square"})
+
+
+@dataclass(frozen=True)
+class Growth:
+    """An error that grows exponentially. Its digits are `gone` at a step, perhaps past the last."""
+
+    node: Node
+    steps_per_digit: float
+    gone: int
+    steps: int
+    horizon: int  # the last step before it saturates
+    blows_up: bool  # whether the program's values outgrow the true ones
+    error: float  # relative, at the end
+
+
+def growth_of(node: Node, history: Sequence[Moment], unit: float) -> Growth | None:
+    """That of the carried value whose digits go first, if any grows so."""
+    steps = [moment.step for moment in history]
+    errors, sizes = (zip(*(getattr(m, name) for m in history), strict=True) for name in ("errors", "sizes"))  # fmt: skip
+    found = (_growth(node, steps, *pair, unit) for pair in zip(errors, sizes, strict=True))
+    return min(filter(None, found), key=lambda growth: growth.gone, default=None)
+
+
+def _growth(
+    node: Node, steps: list[int], gaps: Sequence[float], sizes: Sequence[float], unit: float
+) -> Growth | None:
+    """Over the last three quarters of its way, rounding's error grows at most 16 times, as the
+    square of the steps. This one must grow far more, and in both halves of that."""
+    # Relative to the largest size so far, as a residual that shrinks is no loss.
+    errors = list(itertools.accumulate(map(ratio, gaps, itertools.accumulate(sizes, max)), max))
+    end = min(bisect.bisect_left(errors, _SATURATED), len(steps) - 1)
+    points = [max(bisect.bisect_right(steps, steps[end] * part) - 1, 0) for part in (1 / 4, 5 / 8)]
+    early, middle, late = (min(max(errors[i], unit / 4), 1.0) for i in (*points, end))
+    if late < early * min(100, unit**-0.5) or min(middle / early, late / middle) < 2.5:
+        return None
+    steps_per_digit = (steps[end] - steps[points[0]]) / math.log10(late / early)
+    gone = round(steps[end] - steps_per_digit * math.log10(late))
+    if (last := bisect.bisect_left(errors, 1 / 3)) < len(steps):
+        gone = steps[last]
+    horizon = steps[max(end - 1, 0)] if late >= _SATURATED else steps[-1]
+    blows_up = any(_BLOWN_UP < error < math.inf for error in errors)
+    return Growth(node, steps_per_digit, gone, steps[-1], horizon, blows_up, min(errors[-1], 1.0))
+
+
+def sites_in(node: Node) -> set[int]:
+    return {inner.number for block in node.blocks for inner in block.every_node()} - {-1}
+
+
+@dataclass(frozen=True)
+class Solver:
+    """A while loop that compares a norm with a tolerance. Its `residuals` are meant to cancel."""
+
+    node: Node
+    sites: set[int]
+    residuals: set[int]
+
+
+def solvers_of(places: Places) -> list[Solver]:
+    names, found = [node.site.name for node in places.nodes], []
+    for node, deciding in places.flow.tests.items():
+        inside, residuals = sites_in(node), set()
+
+        def sources(site: int, inside: set[int] = inside) -> frozenset[int]:
+            return frozenset() if names[site] in ADDITIONS else places.flow.sources(site) & inside
+
+        tests = [site for site in inside if names[site] in _INEQUALITIES] if deciding else []
+        measures = [set(spread([test], sources)) for test in tests]
+        measures = [sites for sites in measures if any(names[n] in _NORMS for n in sites)]
+        for sites in measures:
+            residuals |= {site for site in sites if names[site] in ADDITIONS}
+        if measures:
+            found.append(Solver(node, inside, residuals))
+    return found

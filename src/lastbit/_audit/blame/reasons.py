@@ -1,0 +1,71 @@
+"""The sentence that follows each verdict."""
+
+from pathlib import Path
+
+import numpy as np
+
+from lastbit._audit.blame.loops import Growth
+from lastbit._audit.findings import Finding, Location
+from lastbit._audit.locations import locate
+from lastbit._engine.blocks import Node
+
+OUT_OF_TIME = "The time ran out before the cause of the lost digits was known. Allow more seconds."
+
+
+def _at(location: Location) -> str:
+    return f"{Path(location.file).name}:{location.line}"
+
+
+def faulty(finding: Finding, is_broken: bool, dtype: np.dtype) -> str:
+    where = f"{_at(finding.location)} ({finding.kind})"
+    if is_broken:
+        return f"The result has a NaN or an infinity that it should not, because of {where}."
+    return f"Most of the error comes from {where}, which costs far more than a rounding in {dtype}."
+
+
+def rounding(dtype: np.dtype, like_inputs: bool) -> str:
+    reason = f"The digits go to ordinary rounding in {dtype}, which does the work."
+    return reason + " Rounding the inputs would cost about as much." * like_inputs
+
+
+def ties(dtype: np.dtype) -> str:
+    return f"Ordinary rounding in {dtype} decides a near tie otherwise than the reference does."
+
+
+def conditioning(digits: float) -> str:
+    return (
+        f"The problem is ill-conditioned: rounding its inputs alone would leave {digits:.1f} "
+        "digits, however it were computed."
+    )
+
+
+def tolerance(loop: Node) -> str:
+    return (
+        f"The error is within the tolerance of the solver at {_at(locate(loop.site))}. "
+        "Rounding can move the step at which a solver stops, and that is no fault."
+    )
+
+
+def basis(node: Node) -> str:
+    return (
+        f"`{node.site.name}` at {_at(locate(node.site))} returns another basis than the reference "
+        "does, and either is right: a vector's sign is arbitrary, and so is the basis of a "
+        "repeated eigenvalue."
+    )
+
+
+def growth(found: Growth) -> str:
+    tense = "are" if found.gone <= found.steps else "would be"
+    steps = f"{found.steps_per_digit:,.0f}" if found.steps_per_digit >= 9.5 else f"{found.steps_per_digit:.2g}"  # fmt: skip
+    return f"tenfold every {steps} steps, and the digits {tense} gone at step {found.gone:,}"
+
+
+def chaos(found: Growth) -> str:
+    return (
+        f"The loop at {_at(locate(found.node.site))} is chaotic: any error grows {growth(found)}. "
+        "A wider dtype only delays chaos."
+    )
+
+
+def instability(found: Growth) -> str:
+    return f"The recurrence is unstable: its rounding error grows {growth(found)}."

@@ -1,0 +1,177 @@
+"""Whether lost digits are a fault, or are lost as they must be."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from lastbit._audit.blame import reasons
+from lastbit._audit.blame.attribution import Attribution, Case
+from lastbit._audit.blame.conditioning import input_gap
+from lastbit._audit.blame.culprits import Culprit, Lineup
+from lastbit._audit.blame.explanation import findings_of
+from lastbit._audit.blame.loops import Growth, Solver, solvers_of
+from lastbit._audit.blame.replays import contraction, distance_to_go
+from lastbit._audit.referee import FIND_A_BASIS, Truth
+from lastbit._audit.report import Output
+from lastbit._audit.target import Gap
+from lastbit._formats import precision
+
+SHORT = 0.5  # digits short of the working dtype, from which a result may be faulty
+_MOST = 0.5  # of the error
+_ILL = 1.5  # digits that rounding the inputs must cost, for a problem to be ill-conditioned
+_AS_MUCH = 10**0.5
+
+
+def working_digits(output: Output, dtype: np.dtype) -> float:
+    """All that a result can be expected to have, when `dtype` does the work."""
+    is_narrower = precision(dtype) < precision(output.dtype)
+    return precision(dtype) * math.log10(2) if is_narrower else output._full_digits
+
+
+class Judge:
+    """It `has_flips` if rounding changed a result that is no float."""
+
+    def __init__(self, case: Case, found: Attribution, truth: Truth, has_flips: bool) -> None:
+        self._case, self._found, self._truth, self._has_flips = case, found, truth, has_flips
+        self._solvers = solvers_of(case.places)
+        self._lineup = Lineup(case, found, self._solvers)
+        self._target = None if case.worst is None else case.targets[case.worst]
+        self._digits = self._target.output.digits if self._target else math.inf
+        self._short = -math.log10(case.unit) - self._digits
+        # A stable algorithm of many steps errs as if its inputs were off by so many roundings.
+        self._stable = 4.0 if case.unit > 2.0**-12 else 16.0
+        self._moved: Gap | None = None
+
+    def fields(self) -> dict[str, Any]:
+        """Those of a `Diagnosis`. Where the digits alone tell the verdict, it is left out."""
+        case, fields = self._case, {}
+        culprits, reason = self._weigh()
+        is_lost = self._has_flips or any(t.output._has_lost_digits for t in case.targets.values())
+        if culprits:
+            findings = findings_of(case, self._found, self._lineup.suspects, culprits)
+            reason = reasons.faulty(findings[0], case.is_broken, case.dtype)
+            fields = {"verdict": "faulty", "reason": reason, "findings": findings}
+        elif is_lost:
+            fields = {"verdict": "expected", "reason": reason or self._ordinary()}
+        if self._truth.doubt:
+            return fields | {"verdict": "", "reason": ""}
+        if self._moved is not None and self._target:
+            digits = self._target.digits(self._moved.largest)
+            fields |= {"input_digits": digits, "ill_conditioned": self._is_ill_conditioned()}
+        return fields
+
+    def _weigh(self) -> tuple[Sequence[Culprit], str]:
+        """The culprits; or else the reason, if it is not the ordinary one."""
+        case, found, lineup = self._case, self._found, self._lineup
+        if case.is_broken:
+            return self._for_a_nan(), ""
+        if self._short < SHORT:
+            return (self._flips(), "") if self._has_flips else ((), "")
+        if reason := self._basis() or self._converged():
+            return (), reason
+        if growth := self._growth():
+            return self._unstable(growth), reasons.chaos(growth)
+        if found.is_by_decisions:
+            return self._flips(), ""
+        if found.is_by_compiler(case.unit) and self._short >= 1 and lineup.suspects:
+            culprit = contraction(case, found, lineup)
+            if culprit.is_firm or self._short >= _ILL:
+                return self._unexcused([culprit]), ""
+        return self._unexcused(lineup.losses()), ""
+
+    def _for_a_nan(self) -> Sequence[Culprit]:
+        case, found, lineup = self._case, self._found, self._lineup
+        if not lineup.suspects:
+            return ()
+        if found.traced.largest < 1:
+            return [contraction(case, found, lineup)]
+        if growth := next((g for g in found.growths if g.blows_up), None):
+            return self._unstable(growth)
+        flip = lineup.flip(spares_solvers=False) if found.decided.largest >= 1 else None
+        return [flip] if flip else lineup.losses() or [lineup.likeliest()]
+
+    def _unexcused(self, culprits: Sequence[Culprit]) -> Sequence[Culprit]:
+        if sum(culprit.claim for culprit in culprits) < _MOST:
+            return ()
+        firm = [culprit for culprit in culprits if culprit.is_firm]
+        if sum(culprit.claim for culprit in firm) >= _MOST:
+            # The note on conditioning is worth a run only where a cast or the range is not the cause.
+            if firm[0].kind == "cancellation":
+                self._is_like_inputs(_AS_MUCH)
+            return firm
+        return () if self._is_like_inputs(self._stable) else culprits
+
+    def _flips(self) -> Sequence[Culprit]:
+        flip = self._lineup.flip(spares_solvers=self._digits >= 1)
+        if flip is None:
+            return ()
+        return [flip] if self._short < SHORT else self._unexcused([flip])
+
+    def _is_like_inputs(self, times: float) -> bool:
+        """Whether the error is within so many `times` what rounding the inputs would cost."""
+        error = self._found.compiled.norm
+        if self._moved is None:
+            self._moved = input_gap(self._case, enough=error / _AS_MUCH)
+        return self._moved.norm * times >= error
+
+    def _is_ill_conditioned(self) -> bool:
+        is_large = self._moved is not None and self._moved.largest >= 10**_ILL * self._case.unit
+        return is_large and self._is_like_inputs(_AS_MUCH)
+
+    def _basis(self) -> str:
+        if self._found.compiled.largest > 4:
+            return ""
+        suspects = self._lineup.suspects
+        others = [s for s in suspects if self._lineup.has_other_basis(s)]
+        if sum(s.seen.flow for s in others) < _MOST or self._digits > 2:
+            others = [s for s in suspects if s.site.name in FIND_A_BASIS]
+            others *= self._truth.basis_is_arbitrary
+        return reasons.basis(self._case.places.nodes[others[0].number]) if others else ""
+
+    @functools.cached_property
+    def _solver(self) -> Solver | None:
+        """The one that most of the error comes from."""
+        sites = self._found.sites
+        whole = sum(abs(seen.share) for seen in sites)
+        for solver in self._solvers:
+            flips = any(sites[n].flipped for n in solver.sites)
+            if flips and (self._found.is_by_decisions or self._short < SHORT):
+                return solver
+            if sum(abs(sites[n].share) for n in solver.sites) >= _MOST * whole > 0:
+                return solver
+        return None
+
+    def _converged(self) -> str:
+        if self._solver and self._short >= 1:
+            if 4 * distance_to_go(self._case, self._solvers) >= self._found.compiled.norm:
+                return reasons.tolerance(self._solver.node)
+        return ""
+
+    def _growth(self) -> Growth | None:
+        error = min(self._found.traced.largest, 1.0)
+        return next((g for g in self._found.growths if g.error >= error / 100), None)
+
+    def _unstable(self, growth: Growth) -> Sequence[Culprit]:
+        """In chaos, an error in the inputs grows as fast as one of rounding does."""
+        if not growth.blows_up:
+            error = self._found.compiled.norm / 100
+            moved = input_gap(self._case, enough=error, everything=True).norm
+            if moved >= error or (moved == 0 and growth.gone <= growth.steps):
+                return ()
+        return [replace(self._lineup.instability(growth), remark=reasons.instability(growth))]
+
+    def _ordinary(self) -> str:
+        found, dtype = self._found, self._case.dtype
+        if self._short >= _ILL and self._target and not self._case.is_broken:
+            self._is_like_inputs(_AS_MUCH)
+            if self._moved and self._is_ill_conditioned():
+                return reasons.conditioning(self._target.digits(self._moved.largest))
+        if self._solver:
+            return reasons.tolerance(self._solver.node)
+        if (self._has_flips and self._short < SHORT) or found.is_by_decisions:
+            return reasons.ties(dtype)
+        return reasons.rounding(dtype, self._moved is not None and self._is_like_inputs(_AS_MUCH))

@@ -1,0 +1,150 @@
+"""The ways to run one site: as the reference does, as the program does, and those between."""
+
+import enum
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from lastbit._engine.cache import Kernel, cached
+from lastbit._engine.perturbed import Perturbed
+from lastbit._engine.shaken import Shaken
+from lastbit._engine.values import wide_dtype
+from lastbit._formats import FLOAT32, FLOAT64, complex_dtype, is_complex, precision
+from lastbit._interpreter.arithmetic import Arithmetic, Call, Run, Value, has_float_dtype
+from lastbit._interpreter.plain import Plain
+from lastbit._interpreter.sites import Site
+from lastbit._interpreter.walk import CARRIER_NAME, check_result, interpret, run_site
+from lastbit._transforms.accumulating import PRODUCTS
+from lastbit._transforms.policed import scaled_to
+from lastbit._transforms.reference import Reference
+from lastbit._words import Words, order
+from lastbit._words.error_free import power_of_two, rounded
+
+
+class Mode(enum.IntEnum):
+    WIDE = 0  # as the reference
+    TRACED = enum.auto()  # as the program
+    SINGLE = enum.auto()  # wide, between roundings to float32
+    DOUBLE = enum.auto()  # the same with float64
+    PAIR = enum.auto()  # the same with float64 pairs
+    SUM = enum.auto()  # wide, between roundings to its own dtypes, as with a wide accumulator
+    FUSED_PRODUCT = enum.auto()  # left unrounded for an FMA
+    FUSED_SUM = enum.auto()  # that FMA
+    NARROW = enum.auto()  # as the program, between roundings to a narrower dtype
+    OWN_BASIS = enum.auto()  # a wide decomposition, with the vectors that the program finds
+
+
+def call_of(kernel: Kernel, operands: Sequence[Value], arithmetic: Arithmetic) -> Call:
+    return Call(kernel.site, operands, arithmetic, Run(kernel.x64, has_effects=False), interpret)
+
+
+def own_arithmetic(site: Site) -> Arithmetic:
+    """JAX's, or that of the policy, plan or upcast which `site` runs under."""
+    if site.caller is None:
+        return Plain()
+    outer = own_arithmetic(site.caller)
+    is_nested = site.caller.name == CARRIER_NAME
+    return outer.around(site.caller.params["arithmetic"]) if is_nested else outer
+
+
+def _entered(x: Any, words: int) -> Value:
+    if isinstance(x, Words) or not has_float_dtype(x):
+        return x
+    return Words([x], words) if x.dtype == wide_dtype(x.dtype) else Reference(words).enter(x)
+
+
+def _left(results: Sequence[Value]) -> list[Any]:
+    return [x.head if isinstance(x, Words) and len(x.parts) == 1 else x for x in results]
+
+
+def _narrowed(x: Any, dtype: np.dtype) -> Any:
+    """It may round twice, and flushes subnormals as their reader would."""
+    head = x.head if isinstance(x, Words) else x
+    if head.dtype == dtype:
+        return head
+    return head.astype(dtype) if is_complex(dtype) else rounded(head.astype(dtype))
+
+
+@cached()
+def move(kernel: Kernel, operands: Sequence[Any], *, words: int) -> list[Any]:
+    """Floats that have one dtype keep it."""
+    if kernel.move:
+        return jax.tree.map(kernel.move, list(operands))
+    floats = [x for x in operands if has_float_dtype(x)]
+    if len({x.dtype for x in floats}) == 1 and not any(isinstance(x, Words) for x in floats):
+        operands = [Words([x], 1) if has_float_dtype(x) else x for x in operands]
+    held = [_entered(x, words) for x in operands]
+    return _left(run_site(call_of(kernel, held, Reference(words))))
+
+
+@cached()
+def wide(kernel: Kernel, operands: Sequence[Any], perturbed: Any, *, words: int) -> list[Any]:
+    """`perturbed` is None, or a flag that exaggerates the roundings."""
+    arithmetic = Reference(words)
+    if perturbed is not None:
+        arithmetic = (Shaken if words == 1 else Perturbed)(words, perturbed)
+    results = run_site(call_of(kernel, [_entered(x, words) for x in operands], arithmetic))
+    for result, aval in zip(results, kernel.site.out_avals, strict=True):
+        check_result(kernel.site, result, aval, arithmetic)
+    return _left(results)
+
+
+@cached(is_faithful=True)
+def traced(kernel: Kernel, operands: Sequence[Any], *, narrow: np.dtype | None = None) -> list[Any]:
+    site, own = kernel.site, own_arithmetic(kernel.site)
+
+    def held(x: Any, aval: Any) -> Words:
+        # One that mixes formats rounds each operand as its site needs.
+        value = _narrowed(x, x.dtype if own.mixes else own.format(aval.dtype).dtype)
+        return Words([value if narrow is None else _through(value, narrow)], 1)
+
+    pairs = zip(operands, site.in_avals, strict=True)
+    given = [held(x, aval) if has_float_dtype(aval) else x for x, aval in pairs]
+    results = _left(run_site(call_of(kernel, given, own)))
+    if narrow is None or site.name in PRODUCTS:
+        return results
+    return [_through(x, narrow) if has_float_dtype(x) else x for x in results]
+
+
+def _through(x: Any, dtype: np.dtype) -> Any:
+    if dtype.itemsize > 1:
+        return _narrowed(x, dtype).astype(x.dtype)
+    scaled, shift = scaled_to(x, dtype)
+    roomy = jnp.promote_types(x.dtype, FLOAT32)
+    return (scaled.astype(roomy) * power_of_two(shift, roomy)).astype(x.dtype)
+
+
+@cached()
+def rounding(
+    kernel: Kernel, operands: Sequence[Any], *, words: int, mode: Mode, in_float32_range: bool
+) -> list[Any]:
+    """The wide site, between the roundings of `mode`."""
+
+    def like(x: Words, real: np.dtype) -> Words:
+        narrow = _narrowed(x, complex_dtype(real) if x.is_complex else real)
+        return Words([narrow.astype(x.dtype)], words)
+
+    def rounded_for(x: Value, aval: Any, to_own: bool) -> Value:
+        if not isinstance(x, Words):
+            return x
+        floor = {Mode.SINGLE: FLOAT32, Mode.DOUBLE: FLOAT64}.get(mode)
+        if to_own:
+            x = like(x, aval.dtype)
+        elif floor is not None and precision(aval.dtype) < precision(floor):
+            x = like(x, floor)
+        elif mode is Mode.PAIR:
+            x = Words(x.parts[:2], words)
+        if in_float32_range and precision(aval.dtype) < precision(FLOAT64):
+            single = like(x, FLOAT32)
+            x = order.where((single.head == 0) | jnp.isinf(single.head), single, x)
+        return x
+
+    rounds_in, rounds_out = (mode in (Mode.SUM, m) for m in (Mode.FUSED_PRODUCT, Mode.FUSED_SUM))
+    pairs = zip(operands, kernel.site.in_avals, strict=True)
+    given = [rounded_for(_entered(x, words), aval, rounds_in) for x, aval in pairs]
+    results = run_site(call_of(kernel, given, Reference(words)))
+    pairs = zip(results, kernel.site.out_avals, strict=True)
+    return _left([rounded_for(x, aval, rounds_out) for x, aval in pairs])

@@ -1,0 +1,271 @@
+"""What the adjoint learns of each site.
+
+A value's *flow* is its error times its cotangent: the share of the result's error that passes
+through it. A site's own share is the flow that leaves it, less the flow that enters. A value's
+*level* is its relative error in unit roundoffs, with each element weighted by its cotangent.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lastbit import _compat
+from lastbit._engine.blocks import Node
+from lastbit._engine.cache import anywhere
+from lastbit._engine.shards import to_host
+from lastbit._engine.values import (
+    Pair,
+    error_of,
+    exact_of,
+    finite_or_zero,
+    in_float64,
+    program_of,
+    terms_of,
+)
+from lastbit._interpreter.arithmetic import has_float_dtype
+
+# A site loses digits if it raises the level so many times, and the result's level stays so high.
+GAIN, _LASTING_GAIN = 8.0, 3.0
+_ROUNDING = 0.5  # the level of one rounding
+_NEGLIGIBLE = 1e-4  # share
+
+
+class Summary(NamedTuple):
+    flow: float
+    weighted_size: float
+    weighted_error: float
+    wrong: float  # elements that are NaN or infinite on one side only
+    largest_error: float = 0.0
+    largest: float = 0.0
+    smallest: float = math.inf  # of those that are not zero
+
+    @property
+    def relative_error(self) -> float:
+        return ratio(self.weighted_error, self.weighted_size)
+
+    @property
+    def normwise_error(self) -> float:
+        return 1.0 if self.wrong else min(ratio(self.largest_error, self.largest), 1.0)
+
+
+def ratio(error: float, size: float) -> float:
+    return error / size if size else math.inf if error else 0.0
+
+
+def _sizes(xp: Any, x: Any, wrong: Any) -> Any:
+    sizes = xp.abs(in_float64(xp, terms_of(exact_of(x))[0]))
+    return sizes if wrong is None else finite_or_zero(xp, sizes)
+
+
+def _inner(xp: Any, a: Any, b: Any) -> Any:
+    return np.einsum("i,i", a.ravel(), b.ravel()) if xp is np else (a * b).sum()
+
+
+@anywhere
+def _summary(xp: Any, cotangent: Any, x: Pair, *, extents: bool) -> Any:
+    error, wrong = error_of(xp, x)
+    gaps, sizes = xp.abs(error), _sizes(xp, x, wrong)
+    row = [0.0, 0.0, 0.0, 0.0 if wrong is None else wrong.sum()]
+    if cotangent is not None:
+        cotangent = cotangent.astype(error.dtype)
+        weights = xp.abs(cotangent)
+        row[0] = _inner(xp, cotangent, error).real
+        row[1:3] = _inner(xp, weights, sizes), _inner(xp, weights, gaps)
+    if extents:
+        smallest = sizes.min(initial=np.inf) if xp is np else 0
+        if smallest == 0:
+            smallest = xp.where(sizes > 0, sizes, np.inf).min(initial=np.inf)
+        row += [gaps.max(initial=0), sizes.max(initial=0), smallest]
+    return xp.array(row, float)
+
+
+def summary_of(cotangent: Any, x: Pair, extents: bool = False) -> Summary:
+    return Summary(*to_host(_summary(cotangent, x, extents=extents)).tolist())
+
+
+def extent_of(x: Pair) -> tuple[float, float]:
+    """The largest error, which is infinite for a wrong NaN, and the largest true size."""
+    summary = summary_of(None, x, extents=True)
+    return math.inf if summary.wrong else summary.largest_error, summary.largest
+
+
+@anywhere
+def flips_of(xp: Any, x: Pair) -> Any:
+    return (x.program != x.exact).sum()
+
+
+def can_flip(x: Any) -> bool:
+    return type(x) is Pair and isinstance(x.program.dtype, np.dtype)
+
+
+@anywhere
+def _worst_elements(xp: Any, cotangent: Any, values: Sequence[Any]) -> Any:
+    """The program's and the true number of each value, where the first one's error weighs most."""
+    first = values[0] if type(values[0]) is Pair else Pair(values[0], values[0])
+    if has_float_dtype(first.program):
+        error, wrong = error_of(xp, first)
+        weights = xp.abs(error if cotangent is None else error * cotangent)
+        weights = xp.where(weights.max() > 0, weights, xp.abs(error))
+        if wrong is not None:
+            weights = xp.where((wrong & (weights > 0)).any(), weights * wrong, weights)
+    else:
+        weights = first.program != first.exact
+    if xp is np:
+        place = np.unravel_index(weights.argmax(), weights.shape)
+    else:  # indexing would gather a sharded array
+        is_worst = xp.arange(weights.size).reshape(weights.shape) == weights.argmax()
+
+    def element(x: Any) -> Any:
+        x = x.reshape(x.shape + (1,) * (weights.ndim - x.ndim))
+        if xp is np:
+            return in_float64(xp, np.broadcast_to(x, weights.shape)[place])
+        return xp.where(is_worst, in_float64(xp, x), 0).sum()
+
+    rows = []
+    for x in values:
+        value, (head, *tail) = element(program_of(x)), map(element, terms_of(exact_of(x))[:2])
+        gap = xp.abs(value - head - sum(tail))
+        rows.append([xp.abs(head) + gap, xp.abs(head), gap] if xp.iscomplexobj(head) else [value, head, gap])  # fmt: skip
+    return xp.array(rows, float)
+
+
+class Sample(NamedTuple):
+    """One element."""
+
+    value: float
+    accurate: float
+    gap: float
+
+    @property
+    def error(self) -> float:
+        """Relative, and at most 1."""
+        if self.value == self.accurate and not self.gap > 0:
+            return 0.0
+        if math.isnan(self.gap):
+            return float(not (math.isnan(self.value) and math.isnan(self.accurate)))
+        return min(ratio(self.gap, abs(self.accurate)), 1.0)
+
+
+@dataclass(frozen=True)
+class Run:
+    """The run of a site that cost the most. It shows the first two float operands."""
+
+    iteration: int | None
+    positions: tuple[int, ...]
+    operands: tuple[Sample, ...]
+    result: Sample
+    error_before: float  # relative, as weighted by the cotangents
+    error_after: float
+    gain: float
+    largest: float
+
+
+@dataclass
+class Observation:
+    """One site, over all its runs."""
+
+    runs: int = 0
+    share: float = 0.0
+    flow: float = 0.0  # the most of any run
+    magnified: float = 0.0  # the flow of the runs that lost digits
+    flipped: float = 0.0  # the largest share of its decisions that differ from the true ones
+    level: float = 0.0  # of the run with the most flow
+    addend: float = 1.0  # in that run, the least weighted size of an operand, over the result's
+    sensitivity: float = 0.0  # the most of the error that rounding its result would make, over u
+    errors: tuple[float, ...] = ()  # normwise, of each result
+    smallest: float = math.inf
+    largest: float = 0.0
+    worst: Run | None = None
+    _cost: float = -1.0
+    _loses: bool = False  # in the run that was seen last
+
+    @property
+    def error(self) -> float:
+        return max(self.errors, default=0.0)
+
+
+class Observer:
+    """`unit` is the working dtype's unit roundoff, and `level` that of the result.
+
+    Unless it `is_thorough`, it keeps no elements of a site that costs next to nothing.
+    """
+
+    def __init__(self, sites: int, unit: float, level: float, is_thorough: bool) -> None:
+        self.sites = [Observation() for _ in range(sites)]
+        self.unit, self.level, self._is_thorough = unit, level, is_thorough
+
+    def add(self, numbers: Sequence[int], rows: np.ndarray, steps: int) -> None:
+        """Steps that ran compiled. They count as like the one that was seen last."""
+        for number, (share, flow, flipped) in zip(numbers, rows.tolist(), strict=True):
+            seen = self.sites[number]
+            seen.runs += steps * bool(seen.runs or share or flow)
+            seen.share += share
+            seen.magnified += flow * seen._loses
+            seen.flipped = max(seen.flipped, flipped / steps)
+
+    def see(
+        self,
+        node: Node,
+        values: tuple[list[Any], list[Any]],
+        cotangents: tuple[dict[int, Any], list[Any]],
+        summaries: tuple[dict[int, Summary], dict[int, Summary]],
+        iteration: int | None,
+    ) -> None:
+        """Each argument is a pair: of the operands, and of the results."""
+        seen, (_, results), (before, after) = self.sites[node.number], values, summaries
+        seen.runs += 1
+        errors = [after[i].normwise_error if i in after else 0.0 for i in range(len(results))]
+        seen.errors = tuple(map(max, errors, seen.errors or errors))
+        for summary in after.values():
+            seen.smallest = min(seen.smallest, summary.smallest)
+            seen.largest = max(seen.largest, summary.largest)
+            seen.sensitivity = max(seen.sensitivity, summary.weighted_size)
+        flow = sum(summary.flow for summary in after.values())
+        share = flow - sum(summary.flow for summary in before.values())
+        seen.share += share
+
+        shown = max(after, key=lambda i: after[i].weighted_error, default=0)
+        result, nothing = after.get(shown), Summary(0, 0, 0, 0)
+        lead = max(before.values(), key=lambda summary: summary.weighted_error, default=nothing)
+        level, inherited = (s.relative_error / self.unit for s in (result or nothing, lead))
+        gain = min(level, 1e30) / max(min(inherited, 1e30), _ROUNDING)
+        seen._loses = gain >= GAIN and self.level >= _LASTING_GAIN * max(inherited, _ROUNDING)
+        seen.magnified += flow * seen._loses
+        if result and abs(flow) > seen.flow:
+            seen.flow, seen.level = abs(flow), level
+            sizes = [summary.weighted_size for summary in before.values()]
+            seen.addend = ratio(min(sizes), result.weighted_size) if len(sizes) > 1 else 1.0
+
+        cost = 1e3 * abs(flow) if seen._loses else abs(share) + 1e-3 * abs(flow)
+        for i, x in enumerate(results):
+            if not node.floats[i] and can_flip(x) and (flips := int(to_host(flips_of(x)))):
+                seen.flipped = max(seen.flipped, flips / x.program.size)
+                shown, cost = (shown, cost) if after else (i, math.inf)
+        matters = (
+            cost > _NEGLIGIBLE or self._is_thorough or (iteration is not None and not seen.worst)
+        )
+        if cost >= seen._cost and matters and program_of(results[shown]).size:
+            seen._cost = cost
+            errors = [min(summary.relative_error, 1.0) for summary in (lead, result or nothing)]
+            elements = _elements(node, values, cotangents, shown)
+            seen.worst = Run(iteration, *elements, *errors, gain, (result or nothing).largest)
+
+
+def _elements(node: Node, values: Any, cotangents: Any, shown: int) -> tuple[Any, ...]:
+    """A site that is not elementwise shows the worst element of each operand by itself."""
+    (operands, results), (before, after) = values, cotangents
+    avals = node.site.in_avals
+    positions = [i for i, a in enumerate(avals) if has_float_dtype(a) and a.size][:2]
+
+    def samples(cotangent: Any, *values: Any) -> list[Sample]:
+        return [Sample(*row) for row in to_host(_worst_elements(cotangent, values)).tolist()]
+
+    if _compat.is_elementwise(node.site.equation):
+        result, *found = samples(after[shown], results[shown], *(operands[i] for i in positions))
+    else:
+        (result,) = samples(after[shown], results[shown])
+        found = [samples(before.get(i), operands[i])[0] for i in positions]
+    return tuple(positions), tuple(found), result

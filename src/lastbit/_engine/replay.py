@@ -1,0 +1,114 @@
+"""Running a program with a mode for each site. With none, it gives the reference."""
+
+import functools
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+
+from lastbit import _compat
+from lastbit._engine import kernels
+from lastbit._engine.blocks import Block, Node, is_input
+from lastbit._engine.kernels import Mode
+from lastbit._engine.values import widened
+from lastbit._engine.walk import Lanes
+from lastbit._words.error_free import rounded
+from lastbit._words.fusion import guard_fan_out
+
+Choices = tuple[frozenset[Mode], ...]
+
+
+def stored(node: Node, results: list[Any]) -> list[Any]:
+    """In compiled code, XLA would copy the chain behind a value into each of its readers."""
+    pairs = zip(results, node.floats, strict=True)
+    return [guard_fan_out(x) if is_float else x for x, is_float in pairs]
+
+
+def kept(node: Node, results: list[Any]) -> list[Any]:
+    """In compiled code, a site's roundings must survive the next site's rewriting."""
+    pairs = zip(results, node.floats, strict=True)
+    return [rounded(x) if is_float and x.dtype.kind != "c" else x for x, is_float in pairs]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Replay(Lanes):
+    """
+    Attributes:
+        words: of float64, in which a wide site runs.
+        perturbed: None, or whether to exaggerate the roundings of the wide sites.
+        modes: one for each site, or None if all are wide.
+        choices: for each site, the modes that it may have: a compiled loop holds them all.
+        narrow: the dtype of `Mode.NARROW`.
+        in_float32_range: whether a wide site overflows and underflows where float32 would.
+    """
+
+    words: int = jax.tree.static()
+    perturbed: Any = None
+    modes: Any = None
+    choices: Choices = jax.tree.static(default=())
+    narrow: np.dtype | None = jax.tree.static(default=None)
+    in_float32_range: bool = jax.tree.static(default=False)
+
+    @classmethod
+    def reference(cls, words: int, perturbed: np.bool_ = np.False_) -> "Replay":
+        """A multi-word kernel is dear to compile, so one serves with and without perturbation."""
+        return cls(words, perturbed if perturbed or words > 1 else None)
+
+    @classmethod
+    def switching(cls, words: int, modes: np.ndarray, *others: Mode, **options: Any) -> "Replay":
+        """Each site may be wide, or in one of the `others`."""
+        choices = (frozenset({Mode.WIDE, *others}),) * len(modes)
+        return cls(words, modes=modes, choices=choices, **options)
+
+    def slots(self, block: Block) -> list[Any]:
+        return block.exact_slots.copy()
+
+    def move(self, node: Node, operands: list[Any]) -> list[Any]:
+        return kernels.move(node.kernel, operands, words=self.words)
+
+    def carried(self, x: Any, dtype: np.dtype) -> Any:
+        return widened(x, self.words)
+
+    def for_compiled(self) -> "Replay":
+        is_reference = self.perturbed is None and self.modes is None
+        return replace(self, perturbed=np.False_) if is_reference else self
+
+    def compute(self, node: Node, operands: list[Any]) -> list[Any]:
+        has_mode = self.modes is not None and not is_input(node.site)
+        if not _compat.is_tracing():
+            mode = Mode(self.modes[node.number]) if has_mode else Mode.WIDE
+            return self._in_mode(node, mode, operands)
+        choices = sorted(self.choices[node.number]) if has_mode else [Mode.WIDE]
+        ways = [functools.partial(self._alike, node, mode) for mode in choices]
+        if len(ways) == 1:
+            return stored(node, ways[0](operands))
+        index = sum((self.modes[node.number] >= mode).astype(np.int32) for mode in choices[1:])
+        if not _compat.is_elementwise(node.site.equation):  # too dear to run every way
+            return lax.switch(index, ways, operands)
+        each = [way(operands) for way in ways]
+        return stored(node, jax.tree.map(functools.partial(lax.select_n, index), *each))
+
+    def _alike(self, node: Node, mode: Mode, operands: list[Any]) -> list[Any]:
+        results = self._in_mode(node, mode, operands)
+        if mode in (Mode.TRACED, Mode.NARROW):
+            results = kept(node, results)
+        pairs = zip(results, node.floats, strict=True)
+        return [widened(x, self.words) if is_float else x for x, is_float in pairs]
+
+    def _in_mode(self, node: Node, mode: Mode, operands: list[Any]) -> list[Any]:
+        if mode in (Mode.TRACED, Mode.NARROW):
+            narrow = self.narrow if mode is Mode.NARROW else None
+            return kernels.traced(node.kernel, operands, narrow=narrow)
+        if mode is Mode.OWN_BASIS:
+            both = (self._in_mode(node, m, operands) for m in (Mode.WIDE, Mode.TRACED))
+            return [
+                own if own.ndim == len(operands[0].shape) else x
+                for x, own in zip(*both, strict=True)
+            ]
+        if mode is Mode.WIDE and not self.in_float32_range:
+            return kernels.wide(node.kernel, operands, self.perturbed, words=self.words)
+        options = {"words": self.words, "mode": mode, "in_float32_range": self.in_float32_range}
+        return kernels.rounding(node.kernel, operands, **options)
