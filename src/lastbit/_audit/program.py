@@ -11,19 +11,21 @@ import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
 from lastbit._audit import memory, phrases
+from lastbit._audit.blame.attribution import ShadowRun
 from lastbit._audit.blame.examiner import Examiner, Measured
 from lastbit._audit.findings import Diagnosis, Placement
 from lastbit._audit.leaves import identical, reference_terms, total, widen
 from lastbit._audit.limits import limits_of
 from lastbit._audit.metrics import Metric
 from lastbit._audit.progress import progress
-from lastbit._audit.referee import WIDTH_NAMES, Referee, Result
+from lastbit._audit.referee import WIDTH_NAMES, Referee, Result, Truth
 from lastbit._audit.report import Report
 from lastbit._audit.target import targets_of
 from lastbit._engine.cache import is_for_host
 from lastbit._engine.deadline import Deadline, OutOfTime
 from lastbit._engine.shards import local_copy, placed_like, spans_processes
 from lastbit._engine.subject import Subject, wide_context, with_automatic_axes
+from lastbit._engine.values import exact_of
 from lastbit._formats import is_inexact
 from lastbit._transforms.number import DoubleDouble
 from lastbit._words import Words
@@ -84,6 +86,19 @@ class Program:
     def as_traced(self, inputs: Sequence[Any]) -> list[Any]:
         return self._subject.as_traced(inputs)
 
+    def _settle(
+        self, arrays: Sequence[Any], options: Options, deadline: Deadline
+    ) -> tuple[Truth, ShadowRun | None]:
+        """Where no float decides anything, the shadow run's true half is the reference."""
+        referee, shadow, first = self._referee, None, None
+        is_one_pass = options.blame and not (referee.is_huge or deadline.is_set)
+        if is_one_pass and referee.least_words == 1 and not self._subject.graph.decides:
+            with wide_context():
+                shadow = ShadowRun(self._subject, arrays, 1, deadline)
+            first = list(map(exact_of, shadow.outputs))
+        most = memory.limit_of(options.max_bytes) / max(self._bytes_per_word, 1)
+        return referee.settle(arrays, options.elementwise, most, deadline, first), shadow
+
     def report(
         self,
         name: str,
@@ -100,18 +115,13 @@ class Program:
         if options.metric:
             options.metric.require_suited(results)
         arrays, deadline = self._subject.arrays(self.as_traced(inputs)), deadline or Deadline()
-        arrays_out, limit = jax.tree.leaves(value), memory.limit_of(options.max_bytes)
+        arrays_out = jax.tree.leaves(value)
         placement = _placement(arrays_out, inputs)
         words = [list(map(with_automatic_axes, _words(result))) for result in results]
         with progress(name) as step:
             step("computing the reference", 0.05)
             try:
-                truth = self._referee.settle(
-                    arrays,
-                    options.elementwise,
-                    lambda n: n * self._bytes_per_word <= limit,
-                    deadline,
-                )
+                truth, shadow = self._settle(arrays, options, deadline)
             except OutOfTime:
                 local = local_copy((value, None)) if any(map(spans_processes, arrays_out)) else None
                 return Report(value, None, (), name, (), _NO_REFERENCE, placement, local)
@@ -131,7 +141,7 @@ class Program:
             report = Report(value, None, outputs, name, paths, diagnosis, placement)
             if options.blame:
                 digits = phrases.brief_digits(report)
-                measured = Measured(arrays, truth, targets, differing, options.metric)
+                measured = Measured(arrays, truth, targets, differing, options.metric, shadow)
                 found = self._examiner.examine(
                     measured, deadline, lambda doing, done: step(f"{digits}; {doing}", done)
                 )

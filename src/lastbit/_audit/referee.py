@@ -1,6 +1,6 @@
 """The reference of a call: checked at its own width, and widened until it settles."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -86,14 +86,16 @@ class Referee:
     def __init__(self, subject: Subject, results: Sequence[Result]) -> None:
         self._subject, self._results = subject, results
         self.least_words = words_needed(subject.jaxpr)
-        self._is_huge = sum(getattr(a, "size", 0) for a in subject.jaxpr.out_avals) > HUGE
+        self.is_huge = sum(getattr(a, "size", 0) for a in subject.jaxpr.out_avals) > HUGE
 
     def run(
         self, lanes: Replay, arrays: Sequence[Any], deadline: Deadline | None = None
     ) -> list[list[Any]]:
-        block, finish = self._subject.graph.block, self._compact if self._is_huge else None
+        block, finish = self._subject.graph.block, self._compact if self.is_huge else None
         with wide_context():
-            outputs = Walk(lanes, deadline).block(block, arrays, finish)
+            return self._held(Walk(lanes, deadline).block(block, arrays, finish))
+
+    def _held(self, outputs: Any) -> list[list[Any]]:
         return [
             list(map(as_words, words)) if is_inexact(result.dtype) else words
             for result, words in zip(self._results, grouped(self._results, outputs), strict=True)
@@ -112,10 +114,12 @@ class Referee:
         self,
         arrays: Sequence[Any],
         elementwise: bool,
-        fits: Callable[[int], bool] = lambda _: True,
+        most_words: float = np.inf,
         deadline: Deadline | None = None,
+        first: Sequence[Any] | None = None,
     ) -> Truth:
-        """`fits` says whether there is the memory for so many words.
+        """There is the memory for `most_words`. `first` are the outputs of
+        the narrowest reference, if another run has computed them.
 
         Raises:
             OutOfTime: there is no reference yet.
@@ -127,7 +131,8 @@ class Referee:
                     return Replay.switching(words, modes, Mode.OWN_BASIS, perturbed=perturbed)
                 return Replay.reference(words, perturbed)
 
-            references = self.run(lanes(np.False_), arrays, deadline)
+            is_known = first is not None and words == self.least_words and modes is None
+            references = self._held(first) if is_known else self.run(lanes(np.False_), arrays, deadline)
             try:
                 moved = self.run(lanes(np.True_), arrays, deadline)
             except OutOfTime:
@@ -144,7 +149,7 @@ class Referee:
                 if not attempt(truth.words, modes).doubt:
                     return replace(truth, doubt="", basis_is_arbitrary=True)
             while truth.doubt and truth.words < max(WIDTH_NAMES):
-                if not fits(2 * truth.words):
+                if 2 * truth.words > most_words:
                     return replace(truth, doubt=f"{truth.doubt} A wider one would pass max_bytes.")
                 truth = replace(attempt(2 * truth.words), narrower=truth)
         except UnsupportedPrimitiveError as error:

@@ -6,7 +6,7 @@ from typing import Any
 
 from jax._src import core, source_info_util
 
-from lastbit._compat.programs import Equation
+from lastbit._compat.programs import Equation, Jaxpr, rewritten
 
 user_frames: Any = source_info_util.user_frames
 user_context: Any = source_info_util.user_context
@@ -45,6 +45,11 @@ def all_frames(traceback: Any) -> Iterator[Any]:
     return (
         map(source_info_util.raw_frame_to_frame, *traceback.raw_frames()) if traceback else iter(())
     )
+
+
+def without_sources(jaxpr: Jaxpr) -> Jaxpr:
+    """For a jaxpr that stands in for a site, whose lines and scopes are then the only ones."""
+    return rewritten(jaxpr, lambda e: e.replace(source_info=source_info_util.new_source_info()))
 
 
 def in_scope(equation: Equation, name: str) -> Equation:

@@ -5,6 +5,7 @@ run site by site: the first of each span, and any that holds much of the error.
 """
 
 import functools
+from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from jax import lax
 from lastbit import _compat
 from lastbit._engine.blocks import Block, Kind, Node
 from lastbit._engine.cache import anywhere
-from lastbit._engine.observation import Observer, can_flip, summary_of
+from lastbit._engine.observation import Observer, Summary, can_flip, summary_of
 from lastbit._engine.shadow import Shadow
 from lastbit._engine.shards import to_host
 from lastbit._engine.slopes import flow_of, pull_back, tainted
@@ -109,7 +110,8 @@ class _Reversal:
             found = reverse(node, operands, results, trail, cotangents)
             return {i: found[i] for i in live}
         before = {}
-        if live and any(cotangent is not None for cotangent in cotangents):
+        is_pinned = node.number in self.walk.lanes.pinned
+        if live and not is_pinned and any(cotangent is not None for cotangent in cotangents):
             found = pull_back(node.kernel, (operands, cotangents), live=live)
             before = dict(zip(live, found, strict=True))
         if node.kind is Kind.MOVE:
@@ -277,14 +279,23 @@ class Adjoint(_Reversal):
         self._observer, self._taints, self._horizons = observer, taints, horizons
         self._per_flip, self._peaks = np.float64(seeks_flips), 0
         self._iterations: list[int] = []
+        self._recent: deque[tuple[Any, Pair, Summary]] = deque(maxlen=3)
 
     def is_one_site(self, node: Node, trail: Any) -> bool:
         return bool(trail.is_one_site)
 
+    def _summary(self, cotangent: Any, x: Pair) -> Summary:
+        """An operand is often the result of the site before, with the very same cotangent."""
+        for known_cotangent, known, summary in self._recent:
+            if known is x and known_cotangent is cotangent:
+                return summary
+        self._recent.append((cotangent, x, summary := summary_of(cotangent, x)))
+        return summary
+
     def site(self, node: Node, operands: Any, results: Any, before: Any, after: Any) -> Any:
         rows = enumerate(zip(after, results, node.floats, strict=True))
-        made = {i: summary_of(c, x, extents=True) for i, (c, x, is_float) in rows if is_float}
-        read = {i: summary_of(c, operands[i]) for i, c in before.items()}
+        made = {i: self._summary(c, x) for i, (c, x, is_float) in rows if is_float}
+        read = {i: self._summary(c, operands[i]) for i, c in before.items()}
         if any(summary.wrong for summary in read.values()):
             flow = np.float64(sum(summary.flow for summary in made.values()))
             found = tainted(flow, list(before.values()), [operands[i] for i in before])

@@ -131,6 +131,7 @@ class _Deferred:
     """A large move or cast of an input. It is made anew for each reader, and so is soon freed."""
 
     emit: Callable[[], int]
+    transposes: Any = None  # the matrix, if it is no more than a matrix's transpose
 
 
 @dataclass(frozen=True)
@@ -171,6 +172,9 @@ class Graph:
             runs[node.kernel.token] += node.runs
         for node in self.block.every_node():
             node.kernel.runs = runs[node.kernel.token]
+        # Whether a policy or a plan may hold a value wider than its dtype.
+        self.mixes = any(s.name == CARRIER_NAME for n in self.nodes for s in callers(n.site))
+        self.decides = not all(all(node.floats) for node in self.nodes)  # anything, by a float
 
     def _body(self, jaxpr: Any, caller: Site | None, reads: Sequence[int] | None = None) -> Any:
         return lambda place, slots: self._inline(
@@ -219,6 +223,8 @@ class Graph:
             return self._node(place, Kind.MOVE, site, inputs)
         if is_float_cast(site) and site.in_avals[0].dtype == site.out_avals[0].dtype:
             return inputs
+        if name == "dot_general" and (folded := _without_transposes(site, inputs)):
+            return self._inline(place, *folded, site)
         if not call.arithmetic.rule(call, None) and (definition := expansion(call)):
             return self._inline(place, definition, inputs, site)
         return self._node(place, Kind.COMPUTE, site, inputs)
@@ -267,7 +273,7 @@ class Graph:
             rows = zip(body(place, slots), slots[constants:], site.out_avals, strict=True)
             for new, old, aval in rows:
                 jaxpr = _compat.trace(choose, list(map(_compat.untyped, (going, aval, aval))))
-                results += self._inline(place, jaxpr, [which, new, old], site)
+                results += self._inline(place, _compat.without_sources(jaxpr), [which, new, old], site)
             return results
 
         runs = place.runs * _LIKELY_TRIPS
@@ -314,7 +320,8 @@ class Graph:
         if is_unary and (kind is Kind.MOVE or is_float_cast(site)):
             is_given = isinstance(inputs[0], _Deferred) or inputs[0] < place.inputs
             if is_given and getattr(site.out_avals[0], "size", 0) >= LARGE // 2:
-                return [_Deferred(lambda: emit()[0])]
+                is_transpose = site.name == "transpose" and site.params["permutation"] == (1, 0)
+                return [_Deferred(lambda: emit()[0], inputs[0] if is_transpose else None)]
         return emit()
 
     def _token(self, site: Site, devices: Devices | None) -> object:
@@ -341,6 +348,27 @@ class Graph:
 
 def _slot(x: Any) -> int:
     return x.emit() if isinstance(x, _Deferred) else x
+
+
+def _without_transposes(site: Site, inputs: list[Any]) -> tuple[Any, list[Any]] | None:
+    """A product that reads a weight matrix as it is stored, as XLA's would; and its operands."""
+    summed, batch = site.params["dimension_numbers"]
+    turned = [getattr(x, "transposes", None) is not None and len(axes) == 1 for x, axes in zip(inputs, summed, strict=True)]
+    if not any(turned) or batch[0]:
+        return None
+    summed = tuple((1 - axes[0],) if t else axes for axes, t in zip(summed, turned, strict=True))
+    avals = [_compat.untyped(aval) for aval in site.in_avals]
+    avals = [a.update(shape=a.shape[::-1]) if t else a for a, t in zip(avals, turned, strict=True)]
+    params = site.params | {"dimension_numbers": (summed, batch), "out_sharding": None}
+    jaxpr = _product(tuple(avals), tuple(params.items()))
+    return jaxpr, [x.transposes if t else x for x, t in zip(inputs, turned, strict=True)]
+
+
+@functools.lru_cache(maxsize=256)
+def _product(avals: tuple[Any, ...], params: tuple[tuple[str, Any], ...]) -> _compat.Jaxpr:
+    return _compat.without_sources(
+        _compat.trace(lambda *xs: [lax.dot_general_p.bind(*xs, **dict(params))], avals)
+    )
 
 
 def _append(place: _Place, node: Node) -> list[int]:

@@ -23,7 +23,7 @@ SMALL = 1 << 11  # elements, up to which a kernel is not worth optimizing
 _MOST_KERNELS = 4096
 _NUMPY = (np.ndarray, np.generic)
 # Rough costs in seconds, of one operation: in NumPy, for each element, and to compile.
-_PER_CALL, _PER_ELEMENT, _TO_COMPILE, _TO_START_COMPILING = 1e-6, 4e-10, 1e-3, 0.04
+_PER_CALL, _PER_ELEMENT, _TO_COMPILE, _TO_START_COMPILING = 1e-6, 8e-10, 5e-4, 0.03
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,8 @@ class Deadline:
 
     def __init__(self, seconds: float | None = None, is_shared: bool = False) -> None:
         self._end = math.inf if seconds is None else time.monotonic() + seconds
-        self._votes, self._checks = is_shared and seconds is not None, 0
+        self.is_set = seconds is not None
+        self._votes, self._checks = is_shared and self.is_set, 0
 
     def check(self, needed: float = 0.0) -> None:
         """Raise `OutOfTime`, unless so many seconds are left."""

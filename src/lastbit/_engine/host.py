@@ -1,7 +1,7 @@
 """Evaluating a small kernel in NumPy: XLA takes 30 ms to compile even one addition.
 
-NumPy gets only what has one right answer: moves, integers, and float64's basic arithmetic. All
-else goes to XLA, one primitive at a time.
+NumPy gets only what has one right answer: moves, integers, and basic arithmetic. All else
+goes to XLA, one primitive at a time.
 """
 
 import functools
@@ -10,21 +10,27 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
 
 from lastbit import _compat
-from lastbit._formats import FLOAT64, is_inexact
+from lastbit._formats import FLOAT64, is_complex, is_inexact
 
 Step = Callable[..., Any]
 _MOST_DISPATCHES = 4  # beyond which one compiled kernel is quicker
 
 
 def _broadcast(shape: Any, broadcast_dimensions: Any, **_: Any) -> Step:
+    is_long = math.prod(shape) > 1024  # else a copy is quicker to make than a view
+
     def broadcast(x: Any) -> Any:
         sizes = dict(zip(broadcast_dimensions, x.shape, strict=True))
+        x = x.reshape([sizes.get(axis, 1) for axis in range(len(shape))])
+        if is_long:
+            return np.broadcast_to(x, shape)
         result = np.empty(shape, x.dtype)
-        result[...] = x.reshape([sizes.get(axis, 1) for axis in range(len(shape))])
+        result[...] = x
         return result
 
     return broadcast
@@ -64,7 +70,11 @@ def _pad(padding_config: Any) -> Step | None:
 
 
 def _select(which: Any, *cases: Any) -> Any:
+    if not (count := np.count_nonzero(which)):
+        return cases[0]
     if len(cases) == 2:
+        if count == which.size:
+            return cases[1]
         return np.where(which, cases[1], cases[0])
     return np.select([which == i for i in range(len(cases))], cases, cases[-1])
 
@@ -87,6 +97,22 @@ def _dot(dimension_numbers: Any, **_: Any) -> Step:
         return product.reshape([a.shape[axis] for axis in a_batch] + rows + columns)
 
     return dot
+
+
+def _flushing(ufunc: Any, dtype: np.dtype) -> Step | None:
+    """XLA takes a subnormal for zero, so NumPy must not get one."""
+    if is_complex(dtype) or dtype.itemsize == 1:
+        return None
+    bits = np.dtype(f"uint{8 * dtype.itemsize}")
+    one, least = bits.type(1), np.array(jnp.finfo(dtype).tiny).view(bits) << bits.type(1)
+
+    def step(*operands: Any) -> Any:
+        for x in operands:  # without its sign; a zero wraps round to the top
+            if ((x.view(bits) << one) - one).min(initial=least) < least - one:
+                raise FloatingPointError
+        return ufunc(*operands)
+
+    return step
 
 
 def _always(step: Step) -> Callable[..., Step]:
@@ -136,6 +162,7 @@ _ARITHMETIC: dict[str, Callable[..., Step | None]] = {
 _ON_FLOATS = _ARITHMETIC | {"div": _always(np.divide), "dot_general": _dot}
 _ON_SIGNED = _ARITHMETIC | {"shift_right_arithmetic": _always(np.right_shift)}
 _ON_COMPLEX = {name: _ARITHMETIC[name] for name in ("add", "add_any", "sub", "neg", "reduce_sum")}
+_ROUND_ONCE = frozenset({"add", "add_any", "mul", "neg", "square", "sub"})
 _MOST_PRODUCTS = 1 << 17  # in a `dot_general`, which NumPy does in a plain loop
 
 
@@ -159,12 +186,10 @@ def _in_numpy(equation: Any, adds_floats: bool) -> Step | None:
         table = _MOVES
     elif not any(map(is_inexact, dtypes)):
         table = _ON_SIGNED if all(dtype.kind == "i" for dtype in dtypes) else _ARITHMETIC
-    elif not adds_floats:
-        return None
+    elif not adds_floats or dtypes.isdisjoint((FLOAT64, np.dtype(complex))):
+        return _flushing(_UFUNCS[name], *dtypes) if name in _ROUND_ONCE else None
     else:
         table = {FLOAT64: _ON_FLOATS, np.dtype(complex): _ON_COMPLEX}.get(dtypes.pop(), {})
-    if name == "dot_general" and math.prod(a.size for a in avals) > _MOST_PRODUCTS**2:
-        return None
     return table[name](**equation.params) if name in table else None
 
 
@@ -224,6 +249,9 @@ class HostProgram:
         avals = [variable.aval for variable in (*equation.invars, *equation.outvars)]
         if not all(isinstance(getattr(aval, "dtype", None), np.dtype) for aval in avals):
             raise _Unsuitable
+        is_product = equation.primitive.name in ("dot_general", "conv_general_dilated")
+        if is_product and math.prod(aval.size for aval in avals) > _MOST_PRODUCTS**2:
+            raise _Unsuitable
         if step := _in_numpy(equation, self._adds_floats):
             return step
         self._dispatches += 1
@@ -250,7 +278,7 @@ class HostProgram:
 
 
 def host_program(jaxpr: _compat.Jaxpr, adds_floats: bool, is_small: bool) -> HostProgram | None:
-    """Unless it `adds_floats`, it leaves them all to XLA, and so has XLA's order of a sum."""
+    """Unless it `adds_floats`, it leaves sums and quotients to XLA, which has its own ways."""
     try:
         return HostProgram(jaxpr, adds_floats, is_small)
     except _Unsuitable:

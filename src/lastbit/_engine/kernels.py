@@ -1,6 +1,7 @@
 """The ways to run one site: as the reference does, as the program does, and those between."""
 
 import enum
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,8 +11,9 @@ import numpy as np
 
 from lastbit._engine.cache import Kernel, cached
 from lastbit._engine.perturbed import Perturbed
+from lastbit._engine.products import in_blocks, is_huge_product
 from lastbit._engine.shaken import Shaken
-from lastbit._engine.values import wide_dtype
+from lastbit._engine.values import in_float64
 from lastbit._formats import FLOAT32, FLOAT64, complex_dtype, is_complex, precision
 from lastbit._interpreter.arithmetic import Arithmetic, Call, Run, Value, has_float_dtype
 from lastbit._interpreter.plain import Plain
@@ -53,7 +55,7 @@ def own_arithmetic(site: Site) -> Arithmetic:
 def _entered(x: Any, words: int) -> Value:
     if isinstance(x, Words) or not has_float_dtype(x):
         return x
-    return Words([x], words) if x.dtype == wide_dtype(x.dtype) else Reference(words).enter(x)
+    return Words([in_float64(jnp, x)], words)
 
 
 def _left(results: Sequence[Value]) -> list[Any]:
@@ -80,13 +82,20 @@ def move(kernel: Kernel, operands: Sequence[Any], *, words: int) -> list[Any]:
     return _left(run_site(call_of(kernel, held, Reference(words))))
 
 
+def _wide(kernel: Kernel, arithmetic: Reference, operands: Sequence[Any]) -> Sequence[Value]:
+    return run_site(call_of(kernel, [_entered(x, arithmetic.words) for x in operands], arithmetic))
+
+
 @cached()
 def wide(kernel: Kernel, operands: Sequence[Any], perturbed: Any, *, words: int) -> list[Any]:
     """`perturbed` is None, or a flag that exaggerates the roundings."""
     arithmetic = Reference(words)
     if perturbed is not None:
         arithmetic = (Shaken if words == 1 else Perturbed)(words, perturbed)
-    results = run_site(call_of(kernel, [_entered(x, words) for x in operands], arithmetic))
+    if is_huge_product(kernel.site, operands) and words == 1:
+        product = functools.partial(_wide, kernel, arithmetic)
+        return [in_blocks(lambda *xs: product(xs)[0].head, kernel.site, operands)]
+    results = _wide(kernel, arithmetic, operands)
     for result, aval in zip(results, kernel.site.out_avals, strict=True):
         check_result(kernel.site, result, aval, arithmetic)
     return _left(results)

@@ -14,7 +14,7 @@ import numpy as np
 
 from lastbit import _compat
 from lastbit._engine.blocks import Node
-from lastbit._engine.cache import anywhere
+from lastbit._engine.cache import LARGE, SMALL, anywhere
 from lastbit._engine.shards import to_host
 from lastbit._engine.values import (
     Pair,
@@ -30,7 +30,7 @@ from lastbit._interpreter.arithmetic import has_float_dtype
 # A site loses digits if it raises the level so many times, and the result's level stays so high.
 GAIN, _LASTING_GAIN = 8.0, 3.0
 _ROUNDING = 0.5  # the level of one rounding
-_NEGLIGIBLE = 1e-4  # share
+_NEGLIGIBLE, _NOTABLE = 1e-4, 0.02  # shares, from which a small and a large site are worth a look
 
 
 class Summary(NamedTuple):
@@ -65,30 +65,28 @@ def _inner(xp: Any, a: Any, b: Any) -> Any:
 
 
 @anywhere
-def _summary(xp: Any, cotangent: Any, x: Pair, *, extents: bool) -> Any:
+def _summary(xp: Any, cotangent: Any, x: Pair) -> Any:
     error, wrong = error_of(xp, x)
     gaps, sizes = xp.abs(error), _sizes(xp, x, wrong)
     row = [0.0, 0.0, 0.0, 0.0 if wrong is None else wrong.sum()]
     if cotangent is not None:
-        cotangent = cotangent.astype(error.dtype)
+        cotangent = cotangent.astype(error.dtype, copy=False)
         weights = xp.abs(cotangent)
         row[0] = _inner(xp, cotangent, error).real
         row[1:3] = _inner(xp, weights, sizes), _inner(xp, weights, gaps)
-    if extents:
-        smallest = sizes.min(initial=np.inf) if xp is np else 0
-        if smallest == 0:
-            smallest = xp.where(sizes > 0, sizes, np.inf).min(initial=np.inf)
-        row += [gaps.max(initial=0), sizes.max(initial=0), smallest]
-    return xp.array(row, float)
+    smallest = sizes.min(initial=np.inf) if xp is np else 0
+    if smallest == 0:
+        smallest = xp.where(sizes > 0, sizes, np.inf).min(initial=np.inf)
+    return xp.array([*row, gaps.max(initial=0), sizes.max(initial=0), smallest], float)
 
 
-def summary_of(cotangent: Any, x: Pair, extents: bool = False) -> Summary:
-    return Summary(*to_host(_summary(cotangent, x, extents=extents)).tolist())
+def summary_of(cotangent: Any, x: Pair) -> Summary:
+    return Summary(*to_host(_summary(cotangent, x)).tolist())
 
 
 def extent_of(x: Pair) -> tuple[float, float]:
     """The largest error, which is infinite for a wrong NaN, and the largest true size."""
-    summary = summary_of(None, x, extents=True)
+    summary = summary_of(None, x)
     return math.inf if summary.wrong else summary.largest_error, summary.largest
 
 
@@ -244,9 +242,9 @@ class Observer:
             if not node.floats[i] and can_flip(x) and (flips := int(to_host(flips_of(x)))):
                 seen.flipped = max(seen.flipped, flips / x.program.size)
                 shown, cost = (shown, cost) if after else (i, math.inf)
-        matters = (
-            cost > _NEGLIGIBLE or self._is_thorough or (iteration is not None and not seen.worst)
-        )
+        is_cheap = program_of(results[shown]).size <= SMALL
+        is_first = iteration is not None and not seen.worst
+        matters = self._is_thorough or (cost > _NEGLIGIBLE or is_first if is_cheap else cost > _NOTABLE)
         if cost >= seen._cost and matters and program_of(results[shown]).size:
             seen._cost = cost
             errors = [min(summary.relative_error, 1.0) for summary in (lead, result or nothing)]
@@ -259,6 +257,8 @@ def _elements(node: Node, values: Any, cotangents: Any, shown: int) -> tuple[Any
     (operands, results), (before, after) = values, cotangents
     avals = node.site.in_avals
     positions = [i for i, a in enumerate(avals) if has_float_dtype(a) and a.size][:2]
+    if node.is_dear:  # a weight matrix has no error, and takes long to search
+        positions = [i for i in positions if type(operands[i]) is Pair or avals[i].size < LARGE]
 
     def samples(cotangent: Any, *values: Any) -> list[Sample]:
         return [Sample(*row) for row in to_host(_worst_elements(cotangent, values)).tolist()]

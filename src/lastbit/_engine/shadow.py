@@ -23,11 +23,13 @@ from lastbit._engine.walk import Lanes
 class Shadow(Lanes):
     """An argument, and whatever only moves one, is a single array. Other floats are `Pair`s.
 
-    It `mixes` if a policy or a plan may hold a value wider than its dtype.
+    It `mixes` if a policy or a plan may hold a value wider than its dtype. The results of
+    the `pinned` sites count as decisions: a solver's error estimate, for one, sets its next step.
     """
 
     words: int = jax.tree.static()
     mixes: bool = jax.tree.static()
+    pinned: frozenset[int] = jax.tree.static()
 
     def slots(self, block: Block) -> list[Any]:
         return block.slots.copy()
@@ -40,8 +42,11 @@ class Shadow(Lanes):
         return list(map(Pair, program, exact))
 
     def compute(self, node: Node, operands: list[Any]) -> list[Any]:
-        exact = kernels.wide(node.kernel, list(map(exact_of, operands)), None, words=self.words)
         program = kernels.traced(node.kernel, list(map(program_of, operands)))
+        if node.number in self.pinned:
+            program = kept(node, program) if _compat.is_tracing() else program
+            return [Pair(x, widened(x, self.words)) for x in program]
+        exact = kernels.wide(node.kernel, list(map(exact_of, operands)), None, words=self.words)
         if _compat.is_tracing():
             program, exact = stored(node, kept(node, program)), stored(node, exact)
         return list(map(Pair, program, exact))

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from lastbit import _compat
 from lastbit._engine.cache import Kernel, anywhere, cached
 from lastbit._engine.kernels import call_of
+from lastbit._engine.products import is_huge_product, transposed_in_blocks
 from lastbit._engine.values import (
     Pair,
     error_of,
@@ -27,7 +28,6 @@ from lastbit._formats import is_complex
 from lastbit._interpreter import movement
 from lastbit._interpreter.arithmetic import has_float_dtype
 from lastbit._interpreter.plain import Plain
-from lastbit._interpreter.walk import run_site
 from lastbit._transforms.native import is_float_cast, run_in, runs_natively
 from lastbit._transforms.reference import Reference
 from lastbit._transforms.rules.casts import CAST_NAME
@@ -58,14 +58,14 @@ def _in_float64(kernel: Kernel) -> Callable[..., list[Any]] | None:
     if is_float_cast(site) or site.name in _KEEP_THE_VALUE:
         dtype = wide_dtype(site.out_avals[0].dtype)
         return lambda x, *_: [(x if is_complex(dtype) else x.real).astype(dtype)]
-    is_move = movement.moves(site)
-    if not is_move and not runs_natively(call_of(kernel, [], Reference(1))):
+    if movement.moves(site):
+        return call_of(kernel, [], Plain()).bind
+    if not runs_natively(call_of(kernel, [], Reference(1))):
         return None
 
     def native(*arrays: Any) -> list[Any]:
         operands = [Words([x], 1) if has_float_dtype(x) else x for x in arrays]
-        call = call_of(kernel, operands, Reference(1))
-        results = run_site(call) if is_move else run_in(call, operands, wide_dtype)
+        results = run_in(call_of(kernel, operands, Reference(1)), operands, wide_dtype)
         return [x.head if isinstance(x, Words) else x for x in results]
 
     return native
@@ -121,6 +121,8 @@ def pull_back(kernel: Kernel, given: tuple[Any, Any], *, live: tuple[int, ...]) 
     """
     (operands, cotangents), site = given, kernel.site
     native = _in_float64(kernel)
+    if native and live == (0,) and is_huge_product(site, [exact_of(x) for x in operands]):
+        return [finite_or_zero(jnp, transposed_in_blocks(site, operands[1], cotangents[0]))]
     is_exact = kernel.move or movement.moves(site) or site.name in _LINEAR or is_float_cast(site)
     is_real = not any(is_complex(aval.dtype) for aval in site.in_avals + site.out_avals)
     is_curved = not is_exact and site.name not in _KEEP_THE_VALUE | {"mul", "square"}

@@ -79,6 +79,8 @@ def capacity(steps: Steps) -> int:
 class Recorder(Walk):
     """`histories` gets the moments of each loop that is in no other."""
 
+    lanes: Shadow
+
     def __init__(self, lanes: Shadow, deadline: Deadline | None = None) -> None:
         super().__init__(lanes, deadline)
         self.histories: dict[Node, list[Moment]] = {}

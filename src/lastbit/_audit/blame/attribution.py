@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from lastbit._audit.blame.loops import Growth, growth_of
+from lastbit._audit.blame.loops import Growth, Solver, growth_of
 from lastbit._audit.blame.places import Places
 from lastbit._audit.metrics import log_softmax
 from lastbit._audit.referee import Result, grouped
@@ -19,6 +19,7 @@ from lastbit._engine.deadline import Deadline
 from lastbit._engine.observation import Observation, Observer, ratio, summary_of
 from lastbit._engine.replay import Replay
 from lastbit._engine.shadow import Shadow
+from lastbit._engine.subject import Subject
 from lastbit._engine.tape import Recorder
 from lastbit._engine.values import (
     Pair,
@@ -44,6 +45,7 @@ class Case:
     """
 
     places: Places
+    solvers: Sequence[Solver]
     results: Sequence[Result]
     arrays: Sequence[Any]
     words: int
@@ -116,13 +118,32 @@ def _seed(xp: Any, words: Sequence[Pair], weight: Any, *, elementwise: bool, by_
     return finite_or_zero(xp, seed * (weight / (seed * error).real.sum()))
 
 
-def attribute(case: Case, has_flips: bool, step: Callable[[str, float], None]) -> Attribution:
-    """`has_flips` says that a result which is no float differs from its reference."""
-    block = case.places.subject.graph.block
-    recorder = Recorder(Shadow(case.words, case.places.mixes), case.deadline)
-    step("running each line both ways", 0.35)
-    outputs, tape = recorder.taped(block, case.arrays)
-    results = grouped(case.results, outputs)
+class ShadowRun:
+    """The forward half of an attribution."""
+
+    def __init__(
+        self,
+        subject: Subject,
+        arrays: Sequence[Any],
+        words: int,
+        deadline: Deadline,
+        pinned: frozenset[int] = frozenset(),
+    ) -> None:
+        self.subject, self.words = subject, words
+        self.recorder = Recorder(Shadow(words, subject.graph.mixes, pinned), deadline)
+        self.outputs, self.tape = self.recorder.taped(subject.graph.block, arrays)
+
+
+def attribute(
+    case: Case, run: ShadowRun | None, has_flips: bool, step: Callable[[str, float], None]
+) -> Attribution:
+    """It uses up `run`, if that suits. `has_flips` says that a result which is no float differs."""
+    subject = case.places.subject
+    if run is None or (run.subject, run.words) != (subject, case.words):
+        step("running each line both ways", 0.35)
+        pinned = frozenset(n for s in case.solvers for n in s.norms if not case.is_broken)
+        run = ShadowRun(subject, case.arrays, case.words, case.deadline, pinned)
+    recorder, results, run.outputs = run.recorder, grouped(case.results, run.outputs), []
     compiled = [case.targets[i].leaf.value if i == case.worst else [] for i in range(len(results))]
     lanes = ([list(map(lane, words)) for words in results] for lane in (program_of, exact_of))
     growths = [growth_of(*pair, case.unit) for pair in recorder.histories.items()]
@@ -142,7 +163,7 @@ def attribute(case: Case, has_flips: bool, step: Callable[[str, float], None]) -
                 found.level = ratio(summary.weighted_error, summary.weighted_size) / case.unit
                 found.sensitivity = summary.weighted_size
         seeds += [seed] * len(words)
-    del outputs, results
+    del results
     step("following the error to its lines", 0.55)
     is_thorough = found.is_by_compiler(case.unit)
     observer = Observer(len(case.places.nodes), case.unit, found.level, is_thorough)
@@ -150,6 +171,6 @@ def attribute(case: Case, has_flips: bool, step: Callable[[str, float], None]) -
     adjoint = Adjoint(
         recorder, observer, case.is_broken, has_flips or found.is_by_decisions, horizons
     )
-    adjoint.block(block, list(case.arrays), tape, seeds)
+    adjoint.block(subject.graph.block, list(case.arrays), run.tape, seeds)
     found.sites = observer.sites
     return found

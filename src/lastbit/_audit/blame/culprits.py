@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from lastbit._audit.blame.attribution import Attribution, Case
-from lastbit._audit.blame.loops import Growth, Solver, sites_in
+from lastbit._audit.blame.loops import Growth, sites_in
 from lastbit._audit.blame.places import CASTS
 from lastbit._audit.blame.suspects import ADDITIONS, PRODUCTS, Suspect
 from lastbit._audit.referee import FIND_A_BASIS
@@ -45,12 +45,12 @@ class Culprit:
 
 
 class Lineup:
-    def __init__(self, case: Case, found: Attribution, solvers: Sequence[Solver]) -> None:
+    def __init__(self, case: Case, found: Attribution) -> None:
         self._case, self._found, self._flow = case, found, case.places.flow
         self.suspects = [Suspect(n, case.places, seen) for n, seen in enumerate(found.sites)]
         self._names = [suspect.site.name for suspect in self.suspects]
-        self._in_solvers = {site for solver in solvers for site in solver.sites}
-        self._residuals = {site for solver in solvers for site in solver.residuals}
+        self._in_solvers = {site for solver in case.solvers for site in solver.sites}
+        self._residuals = {site for solver in case.solvers for site in solver.residuals}
         # The error that a sum may have before it counts as a long one, in unit roundoffs.
         self._long = 8.0 if case.unit > 2.0**-12 else 64.0
 
@@ -98,12 +98,12 @@ class Lineup:
         upstream = [suspect.number, *self._flow.upstream(culprit.sites)]
         if suspect.is_elementwise and name not in ADDITIONS:
             # A sensitive function cannot be rewritten: the fault is a cast that spoilt its operand.
-            casts = self.groups(n for n in upstream[1:] if self._names[n] in CASTS)
+            casts = self.groups(n for n in upstream[1:] if self._names[n] in CASTS | {"iota"})
             shares = [abs(sum(s.seen.share for s in group)) for group in casts]
             if shares and max(shares) >= culprit.claim / 4:
                 cast = self._culprit(casts[shares.index(max(shares))], culprit.claim)
                 if cast.worst.is_written_cast:
-                    return cast
+                    return replace(cast, kind="narrowing cast")
         avals = self._case.places.subject.jaxpr.in_avals
         if not any(has_float_dtype(avals[i]) for n in upstream for i in self._flow.arguments[n]):
             # Constants such as Adam's 0.999 are parameters, and rounding them is no fault.

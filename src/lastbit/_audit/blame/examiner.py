@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from lastbit._audit.blame import reasons
-from lastbit._audit.blame.attribution import Case, attribute
+from lastbit._audit.blame.attribution import Case, ShadowRun, attribute
 from lastbit._audit.blame.budget import budget_of
+from lastbit._audit.blame.loops import solvers_of
 from lastbit._audit.blame.places import Places, working_dtype
 from lastbit._audit.blame.verdict import SHORT, Judge, working_digits
 from lastbit._audit.locations import sources_of
@@ -34,6 +35,7 @@ class Measured:
     targets: Mapping[int, Target]
     differing: Sequence[int]
     metric: Metric | None
+    shadow: ShadowRun | None
 
 
 class Examiner:
@@ -62,7 +64,7 @@ class Examiner:
                 step("listing the lines", 0.3)
                 deadline.check()
                 case = self._case(measured, deadline)
-                found = attribute(case, bool(measured.differing), step)
+                found = attribute(case, measured.shadow, bool(measured.differing), step)
                 fields |= budget_of(case.places, found)
                 step("weighing the suspects", 0.8)
                 fields |= Judge(case, found, measured.truth, bool(measured.differing)).fields()
@@ -83,12 +85,13 @@ class Examiner:
         places, kept = self._part(chosen, targets)
         chosen = [i for i in chosen if i in kept]
         whole = sum(10 ** short[i] for i in chosen)
-        worst = targets[chosen[0]] if chosen else None
+        worst, solvers = targets[chosen[0]] if chosen else None, solvers_of(places)
         return Case(
             places,
+            solvers,
             [self._results[i] for i in kept],
             measured.arrays,
-            _narrowest_that_shows(measured.truth, {i: targets[i] for i in chosen}),
+            _narrowest_that_shows(measured.truth, {i: targets[i] for i in chosen}, bool(solvers)),
             {kept.index(i): target for i, target in targets.items() if i in kept},
             {kept.index(i): 10 ** short[i] / whole for i in chosen},
             kept.index(chosen[0]) if chosen else None,
@@ -112,13 +115,17 @@ class Examiner:
         return self._parts[tuple(kept)], kept
 
 
-def _narrowest_that_shows(truth: Truth, targets: Mapping[int, Target]) -> int:
-    """Blame needs a reference far better than the program, not one right to its last digit."""
+def _narrowest_that_shows(truth: Truth, targets: Mapping[int, Target], has_solver: bool) -> int:
+    """Blame needs a reference far better than the program, not one right to its last digit.
+
+    Where the program has no digits left, one is far better. A solver's digits stop at its
+    tolerance in any width, unless it follows the reference step for step.
+    """
     while truth.narrower and targets:
         for i, target in targets.items():
             digits = target.digits(target.gap(truth.narrower.references[i]).largest)
-            # Where the program has no digits left, a little is far better.
-            enough = target.output.digits + (3 if target.output.digits > 0.5 else 1)
+            own = target.output.digits
+            enough = 1 if own < 0.5 or has_solver else own + 3
             if digits < min(enough, target.output._full_digits - 0.5):
                 return truth.words
         truth = truth.narrower

@@ -67,26 +67,35 @@ def sites_in(node: Node) -> set[int]:
 
 @dataclass(frozen=True)
 class Solver:
-    """A while loop that compares a norm with a tolerance. Its `residuals` are meant to cancel."""
+    """A while loop that compares `norms` with a tolerance. Its `residuals` are meant to cancel."""
 
     node: Node
     sites: set[int]
+    norms: set[int]
     residuals: set[int]
 
 
 def solvers_of(places: Places) -> list[Solver]:
-    names, found = [node.site.name for node in places.nodes], []
-    for node, deciding in places.flow.tests.items():
-        inside, residuals = sites_in(node), set()
+    found = (_solver(places, node) for node, deciding in places.flow.tests.items() if deciding)
+    return [solver for solver in found if solver.norms]
 
-        def sources(site: int, inside: set[int] = inside) -> frozenset[int]:
-            return frozenset() if names[site] in ADDITIONS else places.flow.sources(site) & inside
 
-        tests = [site for site in inside if names[site] in _INEQUALITIES] if deciding else []
-        measures = [set(spread([test], sources)) for test in tests]
-        measures = [sites for sites in measures if any(names[n] in _NORMS for n in sites)]
-        for sites in measures:
-            residuals |= {site for site in sites if names[site] in ADDITIONS}
-        if measures:
-            found.append(Solver(node, inside, residuals))
-    return found
+def _solver(places: Places, node: Node) -> Solver:
+    flow, inside = places.flow, sites_in(node)
+    names = {site: places.nodes[site].site.name for site in inside}
+
+    def is_norm(site: int, depth: int = 5) -> bool:
+        """Or a multiple of one, or a sum of several."""
+        if names[site] in _NORMS or not depth:
+            return names[site] in _NORMS
+        operands = filter(None, (sources & inside for sources in flow.operands[site]))
+        each = [any(is_norm(source, depth - 1) for source in sources) for sources in operands]
+        return any(each) and (names[site] not in ADDITIONS or all(each))
+
+    def before(site: int) -> frozenset[int]:
+        is_residual = names[site] in ADDITIONS and not is_norm(site)
+        return frozenset() if is_residual else flow.sources(site) & inside
+
+    tests = (site for site in inside if names[site] in _INEQUALITIES)
+    norms = {source for test in tests for source in before(test) if is_norm(source)}
+    return Solver(node, inside, norms, {n for n in spread(norms, before) if names[n] in ADDITIONS})

@@ -63,7 +63,6 @@ class Places:
 
     def __init__(self, subject: Subject) -> None:
         self.subject, self.nodes, self.flow = subject, subject.graph.nodes, subject.flow
-        self.mixes = any(s.name == CARRIER_NAME for n in self.nodes for s in callers(n.site))
         location = functools.cache(location_of)
         stacks = [_stack(node.site) for node in self.nodes]
         shared = _shared_depth(stacks)

@@ -8,7 +8,7 @@ import numpy as np
 from lastbit._audit.blame import wording
 from lastbit._audit.blame.attribution import Attribution, Case
 from lastbit._audit.blame.culprits import Culprit, Lineup
-from lastbit._audit.blame.loops import Solver, sites_in
+from lastbit._audit.blame.loops import sites_in
 from lastbit._audit.blame.suspects import ADDITIONS, PRODUCTS
 from lastbit._audit.target import Gap
 from lastbit._engine.dataflow import spread
@@ -73,8 +73,9 @@ def contraction(case: Case, found: Attribution, lineup: Lineup) -> Culprit:
     return Culprit(frozenset([worst.number]), worst, "compiler", 1.0, False, wording.UNCONFIRMED)
 
 
-def distance_to_go(case: Case, solvers: Sequence[Solver]) -> float:
+def distance_to_go(case: Case) -> float:
     """How far the true result moves if the solvers go on past their tests; 0 unless they converge."""
+    solvers = case.solvers
     inner = [s for s in solvers if not any(s.sites > sites_in(other.node) for other in solvers)]
     results = case.replay(Replay.reference(case.words), overrun=[s.node for s in inner])
     if results is None:

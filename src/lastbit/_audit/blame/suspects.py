@@ -87,6 +87,8 @@ class Suspect:
     @property
     def is_written_cast(self) -> bool:
         """A narrowing cast, other than the one with which JAX ends a sum of 16-bit floats."""
+        if self.site.name == "iota":
+            return True
         if self.site.name not in CASTS or self.kind != "narrowing cast":
             return False
         return not any(f.file_name.endswith("reductions.py") for f in self.site.all_frames())

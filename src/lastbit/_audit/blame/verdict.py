@@ -13,7 +13,7 @@ from lastbit._audit.blame.attribution import Attribution, Case
 from lastbit._audit.blame.conditioning import input_gap
 from lastbit._audit.blame.culprits import Culprit, Lineup
 from lastbit._audit.blame.explanation import findings_of
-from lastbit._audit.blame.loops import Growth, Solver, solvers_of
+from lastbit._audit.blame.loops import Growth, Solver
 from lastbit._audit.blame.replays import contraction, distance_to_go
 from lastbit._audit.referee import FIND_A_BASIS, Truth
 from lastbit._audit.report import Output
@@ -37,8 +37,7 @@ class Judge:
 
     def __init__(self, case: Case, found: Attribution, truth: Truth, has_flips: bool) -> None:
         self._case, self._found, self._truth, self._has_flips = case, found, truth, has_flips
-        self._solvers = solvers_of(case.places)
-        self._lineup = Lineup(case, found, self._solvers)
+        self._lineup = Lineup(case, found)
         self._target = None if case.worst is None else case.targets[case.worst]
         self._digits = self._target.output.digits if self._target else math.inf
         self._short = -math.log10(case.unit) - self._digits
@@ -74,10 +73,15 @@ class Judge:
         if reason := self._basis() or self._converged():
             return (), reason
         if growth := self._growth():
-            return self._unstable(growth), reasons.chaos(growth)
+            if self._is_chaotic(growth):
+                return (), reasons.chaos(growth)
+            if found.level * case.unit >= growth.error / 100:
+                return self._unstable(growth), ""
         if found.is_by_decisions:
             return self._flips(), ""
         if found.is_by_compiler(case.unit) and self._short >= 1 and lineup.suspects:
+            if case.solvers and self._digits >= 1:
+                return (), ""
             culprit = contraction(case, found, lineup)
             if culprit.is_firm or self._short >= _ILL:
                 return self._unexcused([culprit]), ""
@@ -137,17 +141,17 @@ class Judge:
         """The one that most of the error comes from."""
         sites = self._found.sites
         whole = sum(abs(seen.share) for seen in sites)
-        for solver in self._solvers:
-            flips = any(sites[n].flipped for n in solver.sites)
-            if flips and (self._found.is_by_decisions or self._short < SHORT):
-                return solver
-            if sum(abs(sites[n].share) for n in solver.sites) >= _MOST * whole > 0:
+        found, unit = self._found, self._case.unit
+        stops_elsewhere = self._has_flips or found.is_by_decisions or found.is_by_compiler(unit)
+        for solver in reversed(self._case.solvers):  # outermost first
+            share = sum(abs(sites[n].share) for n in solver.sites)
+            if stops_elsewhere or share >= _MOST * whole > 0:
                 return solver
         return None
 
     def _converged(self) -> str:
         if self._solver and self._short >= 1:
-            if 4 * distance_to_go(self._case, self._solvers) >= self._found.compiled.norm:
+            if 4 * distance_to_go(self._case) >= self._found.compiled.norm:
                 return reasons.tolerance(self._solver.node)
         return ""
 
@@ -155,13 +159,15 @@ class Judge:
         error = min(self._found.traced.largest, 1.0)
         return next((g for g in self._found.growths if g.error >= error / 100), None)
 
-    def _unstable(self, growth: Growth) -> Sequence[Culprit]:
+    def _is_chaotic(self, growth: Growth) -> bool:
         """In chaos, an error in the inputs grows as fast as one of rounding does."""
-        if not growth.blows_up:
-            error = self._found.compiled.norm / 100
-            moved = input_gap(self._case, enough=error, everything=True).norm
-            if moved >= error or (moved == 0 and growth.gone <= growth.steps):
-                return ()
+        if growth.blows_up:
+            return False
+        error = self._found.compiled.norm / 100
+        moved = input_gap(self._case, enough=error, everything=True).norm
+        return moved >= error or (moved == 0 and growth.gone <= growth.steps)
+
+    def _unstable(self, growth: Growth) -> Sequence[Culprit]:
         return [replace(self._lineup.instability(growth), remark=reasons.instability(growth))]
 
     def _ordinary(self) -> str:
