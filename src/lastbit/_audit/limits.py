@@ -12,7 +12,7 @@ from lastbit._audit.locations import locate
 from lastbit._formats import FLOAT32, FLOAT64, is_complex
 from lastbit._interpreter.arithmetic import has_float_dtype
 from lastbit._interpreter.sites import Site
-from lastbit._interpreter.walk import is_sampler
+from lastbit._interpreter.walk import is_check, is_sampler
 
 _MOST = 8
 
@@ -59,8 +59,7 @@ def limits_of(jaxpr: Any) -> tuple[str, ...]:
             if (name := _threshold(site, atom))
         ]
         if site.name == "pure_callback" and any(map(has_float_dtype, site.out_avals)):
-            # equinox's error checks are callbacks that compute nothing.
-            if not any("equinox" in Path(frame.file_name).parts for frame in site.frames()):
+            if not is_check(site):
                 causes.append("The callback at {} runs in its own dtype, so its error is not seen.")
         for cause in causes:
             where = locate(site)

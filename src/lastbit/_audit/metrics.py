@@ -44,7 +44,9 @@ def _squares(xp: Any, value: Any, exact: Any) -> Any:
     reference = reference_terms(exact, xp)
     parts = distance(reference_terms(value, xp), reference, xp), sizes_of(reference, xp)
     tops = [xp.maximum(x.max(initial=0), np.finfo(float).tiny) for x in parts]
-    return xp.array([top * xp.sqrt(((x / top) ** 2).sum()) for x, top in zip(parts, tops, strict=True)])  # fmt: skip
+    return xp.array(
+        [top * xp.sqrt(((x / top) ** 2).sum()) for x, top in zip(parts, tops, strict=True)]
+    )
 
 
 _BUILT_IN = {"kl": _kl, "top1": _top1, "rms": _squares}

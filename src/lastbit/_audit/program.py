@@ -1,5 +1,6 @@
 """A traced function, and the audit of one of its calls."""
 
+import contextlib
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -18,7 +19,7 @@ from lastbit._audit.leaves import identical, reference_terms, total, widen
 from lastbit._audit.limits import limits_of
 from lastbit._audit.metrics import Metric
 from lastbit._audit.progress import progress
-from lastbit._audit.referee import WIDTH_NAMES, Referee, Result, Truth
+from lastbit._audit.referee import WIDTH_NAMES, Call, Referee, Result, Truth
 from lastbit._audit.report import Report
 from lastbit._audit.target import targets_of
 from lastbit._engine.cache import is_for_host
@@ -31,6 +32,9 @@ from lastbit._transforms.number import DoubleDouble
 from lastbit._words import Words
 from lastbit._words.subnormals import from_float64, to_float64
 
+_DEAR_TO_WIDEN = 2e8  # operations and bytes, from which pairs take seconds
+_CHAOS = " The chaos outruns it too, and only an audit with blame=False widens it."
+_BASIS = ("A repeated eigenvalue has many bases, and `accurate` holds one of them.",)
 _NO_REFERENCE = Diagnosis("", "The time ran out before it was computed.")
 
 
@@ -86,18 +90,32 @@ class Program:
     def as_traced(self, inputs: Sequence[Any]) -> list[Any]:
         return self._subject.as_traced(inputs)
 
-    def _settle(
-        self, arrays: Sequence[Any], options: Options, deadline: Deadline
-    ) -> tuple[Truth, ShadowRun | None]:
-        """Where no float decides anything, the shadow run's true half is the reference."""
-        referee, shadow, first = self._referee, None, None
-        is_one_pass = options.blame and not (referee.is_huge or deadline.is_set)
-        if is_one_pass and referee.least_words == 1 and not self._subject.graph.decides:
-            with wide_context():
-                shadow = ShadowRun(self._subject, arrays, 1, deadline)
-            first = list(map(exact_of, shadow.outputs))
-        most = memory.limit_of(options.max_bytes) / max(self._bytes_per_word, 1)
-        return referee.settle(arrays, options.elementwise, most, deadline, first), shadow
+    def _measure(self, call: Call, words: list[list[Any]], options: Options) -> Measured:
+        """`words` are those of each result."""
+        referee, graph, shadow, known = self._referee, self._subject.graph, None, None
+        # Where no float decides anything, the shadow run's true half is the reference.
+        is_one_pass = options.blame and not (
+            referee.is_huge or call.deadline.is_set or graph.decides
+        )
+        if is_one_pass and referee.least_words == 1:
+            shadow = ShadowRun(self._subject, call.arrays, 1, call.deadline)
+            known = list(map(exact_of, shadow.outputs))
+
+        def measured(truth: Truth) -> Measured:
+            targets = targets_of(truth.leaves(self._results, words), call.elementwise)
+            others = (i for i in range(len(words)) if i not in targets)
+            differing = [i for i in others if not identical(words[i][0], truth.references[i][0])]
+            return Measured(call.arrays, truth, targets, differing, options.metric, shadow)
+
+        truth = referee.narrowest(call, known)
+        if options.blame and truth.doubt and graph.work > _DEAR_TO_WIDEN and graph.has_loops:
+            unsettled = measured(replace(truth, doubt=truth.doubt + _CHAOS))
+            with contextlib.suppress(OutOfTime):
+                if self._examiner.is_chaotic(unsettled, call.deadline):
+                    return unsettled
+            shadow = unsettled.shadow
+        most_words = memory.limit_of(options.max_bytes) / max(self._bytes_per_word, 1)
+        return measured(referee.widened(call, truth, most_words))
 
     def report(
         self,
@@ -114,43 +132,46 @@ class Program:
         results, tree = jax.tree.flatten(value, is_leaf=_is_multiword)
         if options.metric:
             options.metric.require_suited(results)
-        arrays, deadline = self._subject.arrays(self.as_traced(inputs)), deadline or Deadline()
-        arrays_out = jax.tree.leaves(value)
-        placement = _placement(arrays_out, inputs)
+        arrays = self._subject.arrays(self.as_traced(inputs))
+        call = Call(arrays, options.elementwise, deadline or Deadline())
         words = [list(map(with_automatic_axes, _words(result))) for result in results]
+        placement = _placement(jax.tree.leaves(value), inputs)
+        report = Report(value, None, (), name, (), _NO_REFERENCE, placement)
         with progress(name) as step:
             step("computing the reference", 0.05)
             try:
-                truth, shadow = self._settle(arrays, options, deadline)
+                with wide_context():
+                    measured = self._measure(call, words, options)
             except OutOfTime:
-                local = local_copy((value, None)) if any(map(spans_processes, arrays_out)) else None
-                return Report(value, None, (), name, (), _NO_REFERENCE, placement, local)
-            diagnosis = Diagnosis(WIDTH_NAMES[truth.words], truth.doubt, self._limits)
-            if options.metric:
-                figure = options.metric(tree, words, truth.references)
-                diagnosis = replace(diagnosis, metric_name=options.metric.name, metric=figure)
-            with wide_context():
-                targets = targets_of(truth.leaves(self._results, words), options.elementwise)
-                differing = [
-                    i
-                    for i in range(len(results))
-                    if i not in targets and not identical(words[i][0], truth.references[i][0])
-                ]
-            outputs = tuple(target.output for target in targets.values())
-            paths = tuple(self._results[i].path for i in differing)
-            report = Report(value, None, outputs, name, paths, diagnosis, placement)
+                return _with_local_copy(report)
+            truth = measured.truth
+            fields: dict[str, Any] = {"limits": self._limits + _BASIS * truth.basis_is_arbitrary}
+            if metric := options.metric:
+                fields |= {
+                    "metric_name": metric.name,
+                    "metric": metric(tree, words, truth.references),
+                }
+            report = replace(
+                report,
+                outputs=tuple(target.output for target in measured.targets.values()),
+                _differing=tuple(self._results[i].path for i in measured.differing),
+            )
             if options.blame:
                 digits = phrases.brief_digits(report)
-                measured = Measured(arrays, truth, targets, differing, options.metric, shadow)
-                found = self._examiner.examine(
-                    measured, deadline, lambda doing, done: step(f"{digits}; {doing}", done)
+                fields |= self._examiner.examine(
+                    measured, call.deadline, lambda doing, done: step(f"{digits}; {doing}", done)
                 )
-                diagnosis = replace(diagnosis, **found)
         accurate = jax.tree.unflatten(tree, list(map(rounded_like, results, truth.references)))
         accurate = jax.tree.map(placed_like, accurate, value)
-        # Saving must not need the other processes, which may not be saving too.
-        local = local_copy((value, accurate)) if any(map(spans_processes, arrays_out)) else None
-        return replace(report, accurate=accurate, _diagnosis=diagnosis, _local=local)
+        diagnosis = Diagnosis(WIDTH_NAMES[truth.words], truth.doubt, **fields)
+        return _with_local_copy(replace(report, accurate=accurate, _diagnosis=diagnosis))
+
+
+def _with_local_copy(report: Report) -> Report:
+    """Saving must not need the other processes, which may not be saving too."""
+    if not any(map(spans_processes, jax.tree.leaves(report.value))):
+        return report
+    return replace(report, _local=local_copy((report.value, report.accurate)))
 
 
 def _placement(results: Sequence[Any], inputs: Sequence[Any]) -> Placement:

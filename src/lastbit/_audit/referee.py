@@ -1,6 +1,7 @@
 """The reference of a call: checked at its own width, and widened until it settles."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -31,6 +32,7 @@ HUGE = 1 << 24  # elements of all the results, from which memory is worth some t
 # The perturbed run moves some 300 times as far as rounding does; this leaves a margin of 5.
 _EXAGGERATION = AMPLITUDE / 8
 _SPARE_BITS = 4  # by which the reference must outdo the result's dtype
+_UNCHECKED = "The time ran out before it was checked."
 _GROSS = 1e-4  # of a result's size: only eigenvalues that are as good as equal move it so far
 
 
@@ -64,6 +66,13 @@ class Truth:
             for i, r in enumerate(results)
             if r.is_judged and is_inexact(r.dtype)
         }
+
+
+@dataclass(frozen=True)
+class Call:
+    arrays: Sequence[Any]
+    elementwise: bool
+    deadline: Deadline
 
 
 def grouped(results: Sequence[Result], outputs: Sequence[Any]) -> list[list[Any]]:
@@ -110,53 +119,52 @@ class Referee:
         compact, fits = _in_float32(x)
         return compact if to_host(fits) else x
 
-    def settle(
-        self,
-        arrays: Sequence[Any],
-        elementwise: bool,
-        most_words: float = np.inf,
-        deadline: Deadline | None = None,
-        first: Sequence[Any] | None = None,
-    ) -> Truth:
-        """There is the memory for `most_words`. `first` are the outputs of
-        the narrowest reference, if another run has computed them.
+    def settle(self, arrays: Sequence[Any], elementwise: bool) -> Truth:
+        call = Call(arrays, elementwise, Deadline())
+        return self.widened(call, self.narrowest(call))
+
+    def narrowest(self, call: Call, outputs: Sequence[Any] | None = None) -> Truth:
+        """Another run may have computed its `outputs` already.
 
         Raises:
             OutOfTime: there is no reference yet.
         """
+        words = self.least_words
+        if outputs is None:
+            references = self.run(Replay.reference(words), call.arrays, call.deadline)
+        else:
+            references = self._held(outputs)
+        try:
+            moved = self.run(Replay.reference(words, np.True_), call.arrays, call.deadline)
+        except OutOfTime:
+            return Truth(words, references, [0.0] * len(references), _UNCHECKED)
+        return self._checked(words, references, moved, call.elementwise)
 
-        def attempt(words: int, modes: np.ndarray | None = None) -> Truth:
-            def lanes(perturbed: np.bool_) -> Replay:
-                if modes is not None:
-                    return Replay.switching(words, modes, Mode.OWN_BASIS, perturbed=perturbed)
-                return Replay.reference(words, perturbed)
+    def widened(self, call: Call, truth: Truth, most_words: float = np.inf) -> Truth:
+        """Until it settles. There is the memory for `most_words`."""
 
-            is_known = first is not None and words == self.least_words and modes is None
-            references = self._held(first) if is_known else self.run(lanes(np.False_), arrays, deadline)
-            try:
-                moved = self.run(lanes(np.True_), arrays, deadline)
-            except OutOfTime:
-                if words > self.least_words or modes is not None:
-                    raise
-                doubt = "The time ran out before it was checked."
-                return Truth(words, references, [0.0] * len(references), doubt)
-            with wide_context():
-                return self._checked(words, references, moved, elementwise)
+        def attempt(lanes: Callable[[np.bool_], Replay], words: int) -> Truth:
+            runs = (
+                self.run(lanes(flag), call.arrays, call.deadline) for flag in (np.False_, np.True_)
+            )
+            return self._checked(words, next(runs), next(runs), call.elementwise)
 
-        truth = attempt(self.least_words)
         try:
             if truth.is_gross and (modes := self._with_own_basis()) is not None:
-                if not attempt(truth.words, modes).doubt:
+                words = truth.words
+                pinned = lambda flag: Replay.switching(words, modes, Mode.OWN_BASIS, perturbed=flag)  # noqa: E731
+                if not attempt(pinned, words).doubt:
                     return replace(truth, doubt="", basis_is_arbitrary=True)
-            while truth.doubt and truth.words < max(WIDTH_NAMES):
-                if 2 * truth.words > most_words:
+            while truth.doubt and (words := 2 * truth.words) in WIDTH_NAMES:
+                if words > most_words:
                     return replace(truth, doubt=f"{truth.doubt} A wider one would pass max_bytes.")
-                truth = replace(attempt(2 * truth.words), narrower=truth)
+                wider = attempt(functools.partial(Replay.reference, words), words)
+                truth = replace(wider, narrower=truth)
         except UnsupportedPrimitiveError as error:
             reason = str(error).splitlines()[0]
             return replace(truth, doubt=f"{truth.doubt} It cannot be widened: {reason}")
         except OutOfTime:
-            late = "" if "time ran out" in truth.doubt else " The time ran out for a wider one."
+            late = " The time ran out for a wider one." * (truth.doubt != _UNCHECKED)
             return replace(truth, doubt=truth.doubt + late)
         return truth
 
@@ -174,6 +182,7 @@ class Referee:
         modes[found] = Mode.OWN_BASIS
         return modes
 
+    @wide_context()
     def _checked(self, words: int, references: Any, moved: Any, elementwise: bool) -> Truth:
         found = {}
         for i, result in enumerate(self._results):

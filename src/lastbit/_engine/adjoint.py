@@ -20,7 +20,7 @@ from lastbit._engine.cache import anywhere
 from lastbit._engine.observation import Observer, Summary, can_flip, summary_of
 from lastbit._engine.shadow import Shadow
 from lastbit._engine.shards import to_host
-from lastbit._engine.slopes import flow_of, pull_back, tainted
+from lastbit._engine.slopes import SATURATED, flow_of, pull_back, saturated
 from lastbit._engine.tape import Mark, Recorder, Tape, capacity
 from lastbit._engine.values import Pair, added, blank, error_of, put, taken, wide_dtype
 from lastbit._engine.walk import UNBOUNDED, Steps, compiled
@@ -164,9 +164,9 @@ class _Reversal:
 class _Compiled(_Reversal):
     """It notes a row for each site: its share, its flow, and the share of its decisions that flip."""
 
-    def __init__(self, lanes: Shadow, taints: bool) -> None:
+    def __init__(self, lanes: Shadow, saturates: bool) -> None:
         super().__init__(Recorder(lanes))
-        self._taints = taints
+        self._saturates = saturates
         self._rows: list[tuple[list[int], Any]] = []
 
     def _noting(self, node: Node, run: Any) -> tuple[Any, Any]:
@@ -185,8 +185,8 @@ class _Compiled(_Reversal):
 
     def site(self, node: Node, operands: Any, results: Any, before: Any, after: Any) -> Any:
         flow, live = flow_of(jnp, after, results), [operands[i] for i in before]
-        if self._taints and before:
-            before = dict(zip(before, tainted(flow, list(before.values()), live), strict=True))
+        if self._saturates and before:
+            before = dict(zip(before, saturated(flow, list(before.values()), live), strict=True))
         decisions = (x for x, f in zip(results, node.floats, strict=True) if not f and can_flip(x))
         flipped = sum(((x.program != x.exact).sum() / max(x.exact.size, 1) for x in decisions), 0.0)
         row = [flow - flow_of(jnp, list(before.values()), live), flow, flipped]
@@ -209,7 +209,11 @@ class _Compiled(_Reversal):
         steps = self.walk.steps(node, operands)
         size, stop = min(capacity(steps), _NESTED_BUFFER), steps.loop.length
         if stop == 0:
-            return [*[None] * len(steps.constants), *seeds[: len(steps.carry)], *[None] * len(steps.inputs)]  # fmt: skip
+            return [
+                *[None] * len(steps.constants),
+                *seeds[: len(steps.carry)],
+                *[None] * len(steps.inputs),
+            ]
         stop = self.walk.traced_steps(steps, UNBOUNDED).done if stop is None else stop
 
         def earlier(state: Any) -> Any:
@@ -251,17 +255,19 @@ class _Compiled(_Reversal):
         return lax.fori_loop(jnp.int64(0), stop - first, backward, state)
 
 
-def _reverse_span(taints: bool, lanes: Shadow, steps: Steps, *rest: Any) -> Any:
-    return _Compiled(lanes, taints).span(steps, steps.done + 1, *rest, capacity(steps))
+def _reverse_span(saturates: bool, lanes: Shadow, steps: Steps, *rest: Any) -> Any:
+    return _Compiled(lanes, saturates).span(steps, steps.done + 1, *rest, capacity(steps))
 
 
-_REVERSE_SPAN = {taints: functools.partial(_reverse_span, taints) for taints in (False, True)}
+_REVERSE_SPAN = {
+    saturates: functools.partial(_reverse_span, saturates) for saturates in (False, True)
+}
 
 
 class Adjoint(_Reversal):
     """
     Args:
-        taints: whether the result has a wrong NaN or infinity.
+        saturates: whether the result has no digits left.
         seeks_flips: whether a flipped decision is worth a closer look.
         horizons: for a loop whose error saturates, the step from which to go back. The later steps
             only pass on an error that no longer depends on its causes.
@@ -271,12 +277,12 @@ class Adjoint(_Reversal):
         self,
         walk: Recorder,
         observer: Observer,
-        taints: bool,
+        saturates: bool,
         seeks_flips: bool,
         horizons: Mapping[Node, int],
     ) -> None:
         super().__init__(walk)
-        self._observer, self._taints, self._horizons = observer, taints, horizons
+        self._observer, self._saturates, self._horizons = observer, saturates, horizons
         self._per_flip, self._peaks = np.float64(seeks_flips), 0
         self._iterations: list[int] = []
         self._recent: deque[tuple[Any, Pair, Summary]] = deque(maxlen=3)
@@ -296,9 +302,9 @@ class Adjoint(_Reversal):
         rows = enumerate(zip(after, results, node.floats, strict=True))
         made = {i: self._summary(c, x) for i, (c, x, is_float) in rows if is_float}
         read = {i: self._summary(c, operands[i]) for i, c in before.items()}
-        if any(summary.wrong for summary in read.values()):
+        if any(x.wrong or x.relative_error > SATURATED for x in read.values()):
             flow = np.float64(sum(summary.flow for summary in made.values()))
-            found = tainted(flow, list(before.values()), [operands[i] for i in before])
+            found = saturated(flow, list(before.values()), [operands[i] for i in before])
             before = dict(zip(before, found, strict=True))
             read = {i: summary_of(c, operands[i]) for i, c in before.items()}
         iteration = self._iterations[0] if self._iterations else None
@@ -339,7 +345,7 @@ class Adjoint(_Reversal):
             return self._back(steps, self.walk.retrace(steps, stop).marks, stop, later)
         if count:
             self.walk.affords_compiling(steps.node)
-            reverse = compiled(steps.node, _REVERSE_SPAN[self._taints])
+            reverse = compiled(steps.node, _REVERSE_SPAN[self._saturates])
             start, given = steps.at(np.int64(steps.done), steps.carry), self.filled(steps, later)
             found, table, peak = reverse(
                 self.walk.lanes, start, np.int64(stop), given, self._per_flip

@@ -25,6 +25,7 @@ from lastbit._interpreter.walk import (
     CALLBACKS,
     CARRIER_NAME,
     interpret,
+    is_check,
     is_sampler,
     observable_body,
 )
@@ -158,9 +159,15 @@ def callers(site: Site) -> Iterator[Site]:
 
 
 class Graph:
-    """The blocks of one jaxpr, and the sites that compute, by their numbers."""
+    """The blocks of one jaxpr, and the sites that compute, by their numbers.
 
-    def __init__(self, jaxpr: _compat.Jaxpr, x64: bool, expansions: dict[int, Any]) -> None:
+    Unless it `is_checked`, it leaves out the branches that raise the program's own errors.
+    """
+
+    def __init__(
+        self, jaxpr: _compat.Jaxpr, x64: bool, expansions: dict[int, Any], is_checked: bool
+    ) -> None:
+        self._is_checked, self.has_checks = is_checked, False
         self._run = Run(x64, has_effects=False, expansions=expansions)
         self._tokens: dict[Any, object] = {}
         self._numbers: dict[Any, int] = {}
@@ -174,6 +181,8 @@ class Graph:
             node.kernel.runs = runs[node.kernel.token]
         # Whether a policy or a plan may hold a value wider than its dtype.
         self.mixes = any(s.name == CARRIER_NAME for n in self.nodes for s in callers(n.site))
+        self.work = sum(node.runs * work(node.site, once=True) for node in self.nodes)
+        self.has_loops = any(node.loop for node in self.block.every_node())
         self.decides = not all(all(node.floats) for node in self.nodes)  # anything, by a float
 
     def _body(self, jaxpr: Any, caller: Site | None, reads: Sequence[int] | None = None) -> Any:
@@ -243,6 +252,10 @@ class Graph:
             rows = zip(platforms, params["branches"], strict=True)
             chosen = next(b for names, b in rows if not names or _compat.is_platform(names))
             return self._inline(place, chosen, inputs[1:], site)
+        if name == "cond" and (passing := _passing_branch(site)):
+            self.has_checks = True
+            if not self._is_checked:
+                return self._inline(place, passing, inputs[1:], site)
         if name == "cond":
             fills = (self._body(branch, site) for branch in params["branches"])
             branches = [self._block(count - 1, place.runs, place.devices, fill) for fill in fills]
@@ -273,7 +286,9 @@ class Graph:
             rows = zip(body(place, slots), slots[constants:], site.out_avals, strict=True)
             for new, old, aval in rows:
                 jaxpr = _compat.trace(choose, list(map(_compat.untyped, (going, aval, aval))))
-                results += self._inline(place, _compat.without_sources(jaxpr), [which, new, old], site)
+                results += self._inline(
+                    place, _compat.without_sources(jaxpr), [which, new, old], site
+                )
             return results
 
         runs = place.runs * _LIKELY_TRIPS
@@ -346,6 +361,13 @@ class Graph:
             return object()
 
 
+def _passing_branch(site: Site) -> _compat.Jaxpr | None:
+    """That of equinox's `error_if`, whose other branch raises from a callback."""
+    passing, *failing = site.params["branches"]
+    raises = any(is_check(Site(e, None)) for branch in failing for e in branch.jaxpr.eqns)
+    return passing if raises and len(failing) == 1 else None
+
+
 def _slot(x: Any) -> int:
     return x.emit() if isinstance(x, _Deferred) else x
 
@@ -353,7 +375,10 @@ def _slot(x: Any) -> int:
 def _without_transposes(site: Site, inputs: list[Any]) -> tuple[Any, list[Any]] | None:
     """A product that reads a weight matrix as it is stored, as XLA's would; and its operands."""
     summed, batch = site.params["dimension_numbers"]
-    turned = [getattr(x, "transposes", None) is not None and len(axes) == 1 for x, axes in zip(inputs, summed, strict=True)]
+    turned = [
+        getattr(x, "transposes", None) is not None and len(axes) == 1
+        for x, axes in zip(inputs, summed, strict=True)
+    ]
     if not any(turned) or batch[0]:
         return None
     summed = tuple((1 - axes[0],) if t else axes for axes, t in zip(summed, turned, strict=True))

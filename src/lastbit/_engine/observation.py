@@ -126,7 +126,9 @@ def _worst_elements(xp: Any, cotangent: Any, values: Sequence[Any]) -> Any:
     for x in values:
         value, (head, *tail) = element(program_of(x)), map(element, terms_of(exact_of(x))[:2])
         gap = xp.abs(value - head - sum(tail))
-        rows.append([xp.abs(head) + gap, xp.abs(head), gap] if xp.iscomplexobj(head) else [value, head, gap])  # fmt: skip
+        rows.append(
+            [xp.abs(head) + gap, xp.abs(head), gap] if xp.iscomplexobj(head) else [value, head, gap]
+        )
     return xp.array(rows, float)
 
 
@@ -244,7 +246,9 @@ class Observer:
                 shown, cost = (shown, cost) if after else (i, math.inf)
         is_cheap = program_of(results[shown]).size <= SMALL
         is_first = iteration is not None and not seen.worst
-        matters = self._is_thorough or (cost > _NEGLIGIBLE or is_first if is_cheap else cost > _NOTABLE)
+        matters = self._is_thorough or (
+            cost > _NEGLIGIBLE or is_first if is_cheap else cost > _NOTABLE
+        )
         if cost >= seen._cost and matters and program_of(results[shown]).size:
             seen._cost = cost
             errors = [min(summary.relative_error, 1.0) for summary in (lead, result or nothing)]

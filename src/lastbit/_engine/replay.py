@@ -73,8 +73,8 @@ class Replay(Lanes):
         return widened(x, self.words)
 
     def for_compiled(self) -> "Replay":
-        is_reference = self.perturbed is None and self.modes is None
-        return replace(self, perturbed=np.False_) if is_reference else self
+        """A long loop runs many times faster without the code for a perturbation."""
+        return self if self.perturbed else replace(self, perturbed=None)
 
     def compute(self, node: Node, operands: list[Any]) -> list[Any]:
         has_mode = self.modes is not None and not is_input(node.site)

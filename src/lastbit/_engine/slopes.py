@@ -35,6 +35,7 @@ from lastbit._words import Words
 
 _KEEP_THE_VALUE = frozenset({"reduce_precision", "nextafter", CAST_NAME})
 _LINEAR = frozenset({"add", "add_any", "sub", "neg", "reduce_sum"})
+SATURATED = 0.4  # a relative error
 _SHORTEST_SECANT = 2.0**-36  # relative; a shorter one would be float64's noise
 
 
@@ -144,16 +145,32 @@ def flow_of(xp: Any, cotangents: Sequence[Any], values: Sequence[Any]) -> Any:
 
 
 @anywhere
-def tainted(xp: Any, flow: Any, cotangents: Sequence[Any], operands: Sequence[Any]) -> list[Any]:
-    """A site that reads a wrong NaN or infinity is not at fault: the flow goes on to that."""
-    errors = [error_of(xp, x) for x in operands]
-    count = sum(wrong.sum() for _, wrong in errors if wrong is not None)
-    cotangents = [
-        xp.zeros_like(error) if c is None else c
-        for c, (error, _) in zip(cotangents, errors, strict=True)
+def saturated(xp: Any, flow: Any, cotangents: Sequence[Any], operands: Sequence[Any]) -> list[Any]:
+    """The cotangents of operands that may have no digits left, or be NaN or infinite in error.
+
+    Slopes between such values mean nothing, and would grow from layer to layer. The site is not at
+    fault either. So its whole `flow` goes on to those elements, in parts of one sign.
+    """
+    errors, masks = zip(*(error_of(xp, x) for x in operands), strict=True)
+    masks = [
+        xp.zeros(e.shape, bool) if m is None else m for e, m in zip(errors, masks, strict=True)
     ]
-    each = (flow - flow_of(xp, cotangents, operands)) / xp.maximum(count, 1)
-    return [
-        c if wrong is None else c + xp.where(wrong, each / error, 0)
-        for c, (error, wrong) in zip(cotangents, errors, strict=True)
-    ]
+    given = [xp.zeros_like(e) if c is None else c for c, e in zip(cotangents, errors, strict=True)]
+    parts = [finite_or_zero(xp, (c * e).real) for c, e in zip(given, errors, strict=True)]
+
+    def total(arrays: Any) -> Any:
+        return sum(x.sum() for x in arrays)
+
+    # A NaN that was multiplied by zero has no weight, and yet it spreads.
+    floor = 1e-6 * abs(flow) / xp.maximum(total(masks), 1)
+    wrong = [mask * (xp.abs(part) + floor) for mask, part in zip(masks, parts, strict=True)]
+    each = finite_or_zero(xp, (flow - total(parts)) / xp.asarray(total(wrong)))
+    parts = [part + each * weights for part, weights in zip(parts, wrong, strict=True)]
+
+    trues = (terms_of(x.exact)[0] for x in operands)
+    size = total(finite_or_zero(xp, xp.abs(c * true)) for c, true in zip(given, trues, strict=True))
+    whole = total(map(xp.abs, parts))
+    is_spoilt = (whole > SATURATED * size) | (total(masks) > 0)
+    parts = [xp.where(is_spoilt, xp.abs(part) * (flow / whole), part) for part in parts]
+    rows = zip(given, parts, errors, strict=True)
+    return [xp.where(is_spoilt, finite_or_zero(xp, part / e), c) for c, part, e in rows]

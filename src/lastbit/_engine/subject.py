@@ -26,22 +26,26 @@ class Subject:
         live = _compat.without_refs(_compat.without_dead_code(jaxpr), self._x64)
         self.jaxpr, self.constants = _compat.hoist_constants(live)
         self.expansions: dict[int, Any] = {}
+        self._is_checked = True
 
     @functools.cached_property
     def graph(self) -> Graph:
         with wide_context():
-            return Graph(self.jaxpr, self._x64, self.expansions)
+            return Graph(self.jaxpr, self._x64, self.expansions, self._is_checked)
 
     @functools.cached_property
     def flow(self) -> Dataflow:
         return Dataflow(self.graph, len(self.jaxpr.in_avals))
 
-    def only(self, used: Sequence[bool]) -> "Subject":
-        """The same program on the same inputs, with only the `used` outputs."""
+    def for_experiments(self, used: Sequence[bool] | None = None) -> "Subject":
+        """With only the `used` outputs, and without the run-time checks that a replay might fail."""
+        if used is None and not self.graph.has_checks:
+            return self
         part = copy.copy(self)
         part.__dict__.pop("graph", None)
         part.__dict__.pop("flow", None)
         part.jaxpr, part.expansions = _compat.without_dead_code(self.jaxpr, used), {}
+        part._is_checked = False
         return part
 
     def as_traced(self, inputs: Sequence[Any]) -> list[Any]:
@@ -55,9 +59,7 @@ class Subject:
     def arrays(self, inputs: Sequence[Any]) -> list[Any]:
         """All the jaxpr's inputs. A JAX array may be wider than it was traced."""
         return [
-            with_automatic_axes(x)
-            if isinstance(x, jax.Array)
-            else np.asarray(x).astype(aval.dtype)
+            with_automatic_axes(x) if isinstance(x, jax.Array) else np.asarray(x).astype(aval.dtype)
             for x, aval in zip([*self.constants, *inputs], self.jaxpr.in_avals, strict=True)
         ]
 

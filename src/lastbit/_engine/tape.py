@@ -21,6 +21,7 @@ _MARK_BYTES = 64 << 20  # for each loop
 _BUFFER_BYTES = 16 << 20  # of the carries that compiled code stores to go back over
 _FEWEST_MARKS, _MOST_MARKS, _LONGEST_SPAN = 8, 1024, 4096
 _GROWTH = 8  # an outermost loop is looked at whenever it has gone an eighth further
+SEEN_STEPS = 2 * _GROWTH - 1  # the first ones of a long loop, which the adjoint takes site by site
 
 
 @dataclass

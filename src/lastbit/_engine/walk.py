@@ -50,7 +50,7 @@ class Lanes(abc.ABC):
         return x
 
     def for_compiled(self) -> "Lanes":
-        """Equivalent lanes, such that as many runs as can share one compiled body."""
+        """Equivalent lanes, for the body of a long loop."""
         return self
 
 
@@ -143,7 +143,11 @@ class Walk:
     ) -> list[Any]:
         """`finish(i, x)` takes the place of output `i` as soon as it is made, to save memory."""
         values = self.start(block, inputs)
-        last = {slot: node for node in block.nodes for slot in (*node.outputs, *node.inputs)} if finish else {}  # fmt: skip
+        last = (
+            {slot: node for node in block.nodes for slot in (*node.outputs, *node.inputs)}
+            if finish
+            else {}
+        )
         ready: dict[Node, list[int]] = {}
         for i, slot in enumerate(block.outputs):
             if slot in last and block.outputs.count(slot) == 1:

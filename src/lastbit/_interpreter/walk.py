@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -112,6 +113,12 @@ def is_sampler(site: Site) -> bool:
         return False
     has_key = any(jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key) for aval in site.in_avals)
     return has_key and site.params["name"] != "_shuffle"  # which only moves the user's data
+
+
+def is_check(site: Site) -> bool:
+    """equinox's error checks are callbacks that compute nothing."""
+    is_equinox = ("equinox" in Path(frame.file_name).parts for frame in site.frames())
+    return site.name == "pure_callback" and any(is_equinox)
 
 
 def may_hide_sites(site: Site) -> bool:

@@ -1,7 +1,7 @@
 """The shadow run of one call, and its adjoint."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,11 +16,12 @@ from lastbit._audit.target import Gap, Target
 from lastbit._engine.adjoint import Adjoint
 from lastbit._engine.cache import anywhere
 from lastbit._engine.deadline import Deadline
-from lastbit._engine.observation import Observation, Observer, ratio, summary_of
+from lastbit._engine.observation import Observation, Observer, summary_of
 from lastbit._engine.replay import Replay
 from lastbit._engine.shadow import Shadow
+from lastbit._engine.slopes import SATURATED
 from lastbit._engine.subject import Subject
-from lastbit._engine.tape import Recorder
+from lastbit._engine.tape import SEEN_STEPS, Recorder
 from lastbit._engine.values import (
     Pair,
     error_of,
@@ -88,6 +89,7 @@ class Attribution:
     decided: Gap
     growths: list[Growth]
     histories: Mapping[Any, Any]
+    chaos: Growth | None = None
     level: float = 0.0
     sensitivity: float = 0.0
     sites: list[Observation] = field(default_factory=list)
@@ -134,24 +136,26 @@ class ShadowRun:
         self.outputs, self.tape = self.recorder.taped(subject.graph.block, arrays)
 
 
-def attribute(
-    case: Case, run: ShadowRun | None, has_flips: bool, step: Callable[[str, float], None]
-) -> Attribution:
-    """It uses up `run`, if that suits. `has_flips` says that a result which is no float differs."""
+def shadow_of(case: Case, known: ShadowRun | None) -> ShadowRun:
     subject = case.places.subject
-    if run is None or (run.subject, run.words) != (subject, case.words):
-        step("running each line both ways", 0.35)
-        pinned = frozenset(n for s in case.solvers for n in s.norms if not case.is_broken)
-        run = ShadowRun(subject, case.arrays, case.words, case.deadline, pinned)
-    recorder, results, run.outputs = run.recorder, grouped(case.results, run.outputs), []
+    if known and known.outputs and (known.subject, known.words) == (subject, case.words):
+        return known
+    pinned = frozenset(n for solver in case.solvers for n in solver.norms if not case.is_broken)
+    return ShadowRun(subject, case.arrays, case.words, case.deadline, pinned)
+
+
+def gaps_of(case: Case, run: ShadowRun) -> Attribution:
+    """What is known before the adjoint."""
+    results, histories = grouped(case.results, run.outputs), run.recorder.histories
     compiled = [case.targets[i].leaf.value if i == case.worst else [] for i in range(len(results))]
     lanes = ([list(map(lane, words)) for words in results] for lane in (program_of, exact_of))
-    growths = [growth_of(*pair, case.unit) for pair in recorder.histories.items()]
-    found = Attribution(
-        *map(case.gap, (compiled, *lanes)), list(filter(None, growths)), recorder.histories
-    )
+    growths = (growth_of(*pair, case.unit) for pair in histories.items())
+    return Attribution(*map(case.gap, (compiled, *lanes)), list(filter(None, growths)), histories)
+
+
+def _seeds(case: Case, outputs: Sequence[Any], found: Attribution) -> list[Any]:
     seeds: list[Any] = []
-    for i, words in enumerate(results):
+    for i, words in enumerate(grouped(case.results, outputs)):
         seed = None
         if case.weights.get(i) and all(type(x) is Pair for x in words):
             target, weight = case.targets[i], np.float64(case.weights[i])
@@ -160,17 +164,24 @@ def attribute(
             seed = _seed(words, weight, elementwise=by_element, by_kl=by_kl)
             if i == case.worst:
                 summary = summary_of(seed, words[0])
-                found.level = ratio(summary.weighted_error, summary.weighted_size) / case.unit
+                found.level = summary.relative_error / case.unit
                 found.sensitivity = summary.weighted_size
         seeds += [seed] * len(words)
-    del results
-    step("following the error to its lines", 0.55)
+    return seeds
+
+
+def follow(case: Case, run: ShadowRun, found: Attribution, has_flips: bool) -> None:
+    """Fill in the rest of `found`, and use up `run`.
+
+    `has_flips` says that a result which is no float differs from its reference.
+    """
+    seeds, run.outputs = _seeds(case, run.outputs, found), []
     is_thorough = found.is_by_compiler(case.unit)
     observer = Observer(len(case.places.nodes), case.unit, found.level, is_thorough)
-    horizons = {} if case.is_broken else {g.node: g.horizon for g in found.growths}
-    adjoint = Adjoint(
-        recorder, observer, case.is_broken, has_flips or found.is_by_decisions, horizons
-    )
-    adjoint.block(subject.graph.block, list(case.arrays), run.tape, seeds)
+    horizons = {} if case.is_broken else {growth.node: growth.horizon for growth in found.growths}
+    if found.chaos:  # whose first roundings outgrow all the later ones
+        horizons[found.chaos.node] = min(found.chaos.horizon, SEEN_STEPS)
+    saturates, seeks_flips = found.traced.largest > SATURATED, has_flips or found.is_by_decisions
+    adjoint = Adjoint(run.recorder, observer, saturates, seeks_flips, horizons)
+    adjoint.block(run.subject.graph.block, list(case.arrays), run.tape, seeds)
     found.sites = observer.sites
-    return found

@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from lastbit._audit.blame.attribution import Case
+from lastbit._audit.blame.attribution import Attribution, Case
+from lastbit._audit.blame.loops import Growth
 from lastbit._audit.target import Gap
 from lastbit._engine.cache import anywhere
 from lastbit._engine.replay import Replay
@@ -40,9 +41,11 @@ def _neighbour(xp: Any, x: Any, seed: Any, *, whole: bool) -> Any:
 def input_gap(case: Case, enough: float, everything: bool = False) -> Gap:
     """The worst leaf's gap for the worst of a few draws, or for the first whose norm is `enough`.
 
-    With `everything`, whole numbers and the arrays that the function closed over move too.
+    With `everything`, whole numbers move too. So do the function's constants, if it has no others.
     """
-    fixed = 0 if everything else len(case.places.subject.constants)
+    fixed = len(case.places.subject.constants)
+    if everything and not any(map(has_float_dtype, case.arrays[fixed:])):
+        fixed = 0
     moving = {i for i, x in enumerate(case.arrays) if i >= fixed and has_float_dtype(x)}
     count, worst = sum(case.arrays[i].size for i in moving), Gap(0.0, 0.0)
     for draw in range(0 if not count else 1 if count >= _ENOUGH_ELEMENTS else _DRAWS):
@@ -60,3 +63,21 @@ def input_gap(case: Case, enough: float, everything: bool = False) -> Gap:
         if worst.norm >= enough:
             break
     return worst
+
+
+def chaos_of(case: Case, found: Attribution) -> Growth | None:
+    """In chaos the values stay in bounds, and an error in the inputs grows as one of rounding does."""
+    if case.is_broken or found.compiled.largest < 10 * case.unit:
+        return None
+    solving = [solver.node for solver in case.solvers]
+    error = min(found.traced.largest, 1.0)
+    for growth in found.growths:
+        # A solver's search directions go astray, and yet it converges.
+        reaches_result = error >= growth.error / 100 or growth.node not in solving
+        if not growth.blows_up and growth.error >= error / 100 and reaches_result:
+            enough = found.compiled.norm / 100
+            moved = input_gap(case, enough, everything=True).norm
+            return (
+                growth if moved >= enough or (not moved and growth.gone <= growth.steps) else None
+            )
+    return None

@@ -17,6 +17,7 @@ from lastbit._interpreter.arithmetic import has_float_dtype
 _NEGLIGIBLE = 0.02  # of the error
 _STRONG_GAIN = 32.0
 _FEW_FLIPS, _MANY_DECISIONS = 0.1, 16
+_BITS = frozenset({"bitcast_convert_type", "frexp", "_frexp"})
 _LINEAR = CASTS | {"neg", "reduce_sum", "psum", "psum_invariant"}
 _CURVED = PRODUCTS | frozenset(
     "cos cosh erf erfc exp exp2 lgamma log log2 logistic pow sin sinh sqrt tanh".split()
@@ -73,7 +74,13 @@ class Lineup:
             claim = abs(sum(suspect.seen.magnified for suspect in group))
             if claim >= _NEGLIGIBLE and (culprit := self._judged(self._culprit(group, claim))):
                 found.append(culprit)
-        return sorted(found, key=lambda culprit: -culprit.rank)
+        merged: dict[frozenset[int], Culprit] = {}  # a cast may spoil several functions' operands
+        for culprit in found:
+            other = merged.get(culprit.sites)
+            merged[culprit.sites] = (
+                replace(other, claim=other.claim + culprit.claim) if other else culprit
+            )
+        return sorted(merged.values(), key=lambda culprit: -culprit.rank)
 
     def _may_blame(self, suspect: Suspect) -> bool:
         if is_input(suspect.site) or self.has_other_basis(suspect):
@@ -152,7 +159,8 @@ class Lineup:
             linked |= set(spread(linked, lambda n: self._flow.sources(n) & chained))
             claim = abs(sum(self.suspects[n].seen.share for n in linked))
             first = max(groups, key=lambda group: abs(sum(s.seen.share for s in group)))
-            if sum(self.suspects[n].seen.runs for n in linked) >= 4:
+            # Fewer additions than that cannot have made the error, and only pass it on.
+            if sum(self.suspects[n].seen.runs for n in linked) >= self._long:
                 culprit = self._culprit(first, claim, "accumulation")
                 found.append(replace(culprit, sites=frozenset(linked)))
         for s in self.suspects:
@@ -173,7 +181,9 @@ class Lineup:
             is_state = all(sources & downstream for sources in suspect.sources)
         else:
             first, second = ({*s, *self._flow.upstream(s)} for s in suspect.sources)
-            is_state = any(s and s <= other for s, other in zip(suspect.sources, (second, first), strict=True))  # fmt: skip
+            is_state = any(
+                s and s <= other for s, other in zip(suspect.sources, (second, first), strict=True)
+            )
         if not is_state:
             return seen.level >= self._long
         is_absorbed = (2 * seen.addend) ** 2 < unit
@@ -185,9 +195,11 @@ class Lineup:
 
         A tie among many decisions, or among the results of a model, is ordinary.
         """
-        flipped = [s.number for s in self.suspects if s.seen.flipped]
+        flipped = [s.number for s in self.suspects if s.seen.flipped and s.site.label not in _BITS]
         found = []
-        for group in self.groups(n for n in flipped if not (spares_solvers and n in self._in_solvers)):  # fmt: skip
+        for group in self.groups(
+            n for n in flipped if not (spares_solvers and n in self._in_solvers)
+        ):
             worst = max(group, key=lambda suspect: suspect.seen.flipped)
             is_one_of_many = worst.site.out_avals[-1].size >= _MANY_DECISIONS
             upstream = {self._names[n] for n in self._flow.upstream([worst.number])}

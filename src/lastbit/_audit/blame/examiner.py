@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from lastbit._audit.blame import reasons
-from lastbit._audit.blame.attribution import Case, ShadowRun, attribute
+from lastbit._audit.blame.attribution import Case, ShadowRun, follow, gaps_of, shadow_of
 from lastbit._audit.blame.budget import budget_of
+from lastbit._audit.blame.conditioning import chaos_of
 from lastbit._audit.blame.loops import solvers_of
 from lastbit._audit.blame.places import Places, working_dtype
 from lastbit._audit.blame.verdict import SHORT, Judge, working_digits
@@ -26,7 +27,7 @@ from lastbit._formats import precision
 _MOST_PARTS = 4
 
 
-@dataclass(frozen=True)
+@dataclass
 class Measured:
     """A call whose errors are known. `differing` are the other results that rounding changed."""
 
@@ -45,7 +46,7 @@ class Examiner:
 
     @functools.cached_property
     def _whole(self) -> Places:
-        return Places(self._subject)
+        return Places(self._subject.for_experiments())
 
     @functools.cached_property
     def _dtype(self) -> np.dtype:
@@ -64,7 +65,12 @@ class Examiner:
                 step("listing the lines", 0.3)
                 deadline.check()
                 case = self._case(measured, deadline)
-                found = attribute(case, measured.shadow, bool(measured.differing), step)
+                step("running each line both ways", 0.35)
+                run = shadow_of(case, measured.shadow)
+                found = gaps_of(case, run)
+                found.chaos = chaos_of(case, found)
+                step("following the error to its lines", 0.55)
+                follow(case, run, found, bool(measured.differing))
                 fields |= budget_of(case.places, found)
                 step("weighing the suspects", 0.8)
                 fields |= Judge(case, found, measured.truth, bool(measured.differing)).fields()
@@ -73,6 +79,14 @@ class Examiner:
                 fields |= {"verdict": "unknown", "reason": reasons.OUT_OF_TIME}
         items = (item for name in ("findings", "tensors", "loops") for item in fields.get(name, ()))
         return fields | {"sources": sources_of(item.location for item in items)}
+
+    def is_chaotic(self, measured: Measured, deadline: Deadline) -> bool:
+        """Whether chaos takes all the program's digits, which float64 is enough to see."""
+        with wide_context():
+            case = self._case(measured, deadline)
+            measured.shadow = shadow_of(case, measured.shadow)
+            chaos = chaos_of(case, gaps_of(case, measured.shadow))
+        return chaos is not None and chaos.gone <= chaos.steps
 
     def _case(self, measured: Measured, deadline: Deadline) -> Case:
         """The budget is that of the leaves that fall short of the working dtype, if any do."""
@@ -111,7 +125,7 @@ class Examiner:
         if tuple(kept) not in self._parts:
             used = [i in kept for i, r in enumerate(self._results) for _ in range(r.words)]
             self._parts = dict(list(self._parts.items())[1 - _MOST_PARTS :])
-            self._parts[tuple(kept)] = Places(self._subject.only(used))
+            self._parts[tuple(kept)] = Places(self._subject.for_experiments(used))
         return self._parts[tuple(kept)], kept
 
 

@@ -35,7 +35,9 @@ class Growth:
 def growth_of(node: Node, history: Sequence[Moment], unit: float) -> Growth | None:
     """That of the carried value whose digits go first, if any grows so."""
     steps = [moment.step for moment in history]
-    errors, sizes = (zip(*(getattr(m, name) for m in history), strict=True) for name in ("errors", "sizes"))  # fmt: skip
+    errors, sizes = (
+        zip(*(getattr(m, name) for m in history), strict=True) for name in ("errors", "sizes")
+    )
     found = (_growth(node, steps, *pair, unit) for pair in zip(errors, sizes, strict=True))
     return min(filter(None, found), key=lambda growth: growth.gone, default=None)
 
@@ -76,8 +78,9 @@ class Solver:
 
 
 def solvers_of(places: Places) -> list[Solver]:
-    found = (_solver(places, node) for node, deciding in places.flow.tests.items() if deciding)
-    return [solver for solver in found if solver.norms]
+    """A backward pass takes a solver's steps again, in loops that only count."""
+    found = [s for s in (_solver(places, node) for node in places.flow.tests) if s.norms]
+    return found if any(places.flow.tests[solver.node] for solver in found) else []
 
 
 def _solver(places: Places, node: Node) -> Solver:

@@ -56,7 +56,11 @@ def basis(node: Node) -> str:
 
 def growth(found: Growth) -> str:
     tense = "are" if found.gone <= found.steps else "would be"
-    steps = f"{found.steps_per_digit:,.0f}" if found.steps_per_digit >= 9.5 else f"{found.steps_per_digit:.2g}"  # fmt: skip
+    steps = (
+        f"{found.steps_per_digit:,.0f}"
+        if found.steps_per_digit >= 9.5
+        else f"{found.steps_per_digit:.2g}"
+    )
     return f"tenfold every {steps} steps, and the digits {tense} gone at step {found.gone:,}"
 
 

@@ -1,5 +1,6 @@
 """Questions that a replay answers: what a fix would give, and what the compiler or a solver did."""
 
+import math
 from collections.abc import Iterable, Sequence
 
 import jax.numpy as jnp
@@ -23,10 +24,17 @@ def sites_to_widen(case: Case, found: Attribution, culprit: Culprit) -> frozense
     """The culprit's lines, and those of the values around it that a rounding would spoil again."""
     places, flow, info = case.places, case.places.flow, jnp.finfo(culprit.worst.dtype)
 
+    # Halfway, in digits, from the result's sensitivity to that of the culprit or its operands.
+    around = culprit.sites.union(*map(flow.sources, culprit.sites))
+    most = max(found.sites[n].sensitivity for n in around)
+    threshold = max(_SENSITIVE * found.sensitivity, math.sqrt(most * found.sensitivity))
+    if culprit.kind in ("overflow", "underflow"):
+        threshold = math.inf
+
     def is_fragile(n: int) -> bool:
         seen = found.sites[n]
         is_outside = seen.largest > float(info.max) or 0 < seen.largest < float(info.tiny)
-        return is_outside or seen.sensitivity > _SENSITIVE * found.sensitivity
+        return is_outside or seen.sensitivity > threshold
 
     def neighbours(n: int) -> Iterable[int]:
         readers = flow.readers[n] if is_fragile(n) or n in culprit.sites else ()

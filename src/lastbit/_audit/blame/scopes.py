@@ -54,7 +54,10 @@ def scopes_of(sites: Sequence[Site], stacks: Sequence[tuple[Any, ...]]) -> list[
     # JAX's own functions and libraries' name scopes too, but only a model names most of its sites.
     has_names = 4 * sum(map(bool, named)) > len(named)
     derived = _from_calls(sites, stacks)
-    return [own if own and (has_names or not calls) else calls for own, calls in zip(named, derived, strict=True)]  # fmt: skip
+    return [
+        own if own and (has_names or not calls) else calls
+        for own, calls in zip(named, derived, strict=True)
+    ]
 
 
 def _from_calls(sites: Sequence[Site], stacks: Sequence[tuple[Any, ...]]) -> list[Path]:

@@ -18,12 +18,14 @@ from lastbit._audit.blame.replays import contraction, distance_to_go
 from lastbit._audit.referee import FIND_A_BASIS, Truth
 from lastbit._audit.report import Output
 from lastbit._audit.target import Gap
+from lastbit._engine.slopes import SATURATED
 from lastbit._formats import precision
 
 SHORT = 0.5  # digits short of the working dtype, from which a result may be faulty
 _MOST = 0.5  # of the error
 _ILL = 1.5  # digits that rounding the inputs must cost, for a problem to be ill-conditioned
 _AS_MUCH = 10**0.5
+_WORTH_A_REMARK = 2e9  # the work up to which a run is made only to choose the reason
 
 
 def working_digits(output: Output, dtype: np.dtype) -> float:
@@ -56,7 +58,7 @@ class Judge:
             fields = {"verdict": "faulty", "reason": reason, "findings": findings}
         elif is_lost:
             fields = {"verdict": "expected", "reason": reason or self._ordinary()}
-        if self._truth.doubt:
+        if self._truth.doubt and not self._found.chaos:
             return fields | {"verdict": "", "reason": ""}
         if self._moved is not None and self._target:
             digits = self._target.digits(self._moved.largest)
@@ -70,13 +72,12 @@ class Judge:
             return self._for_a_nan(), ""
         if self._short < SHORT:
             return (self._flips(), "") if self._has_flips else ((), "")
+        if found.chaos:
+            return (), reasons.chaos(found.chaos)
         if reason := self._basis() or self._converged():
             return (), reason
         if growth := self._growth():
-            if self._is_chaotic(growth):
-                return (), reasons.chaos(growth)
-            if found.level * case.unit >= growth.error / 100:
-                return self._unstable(growth), ""
+            return self._unstable(growth), ""
         if found.is_by_decisions:
             return self._flips(), ""
         if found.is_by_compiler(case.unit) and self._short >= 1 and lineup.suspects:
@@ -99,10 +100,12 @@ class Judge:
         return [flip] if flip else lineup.losses() or [lineup.likeliest()]
 
     def _unexcused(self, culprits: Sequence[Culprit]) -> Sequence[Culprit]:
-        if sum(culprit.claim for culprit in culprits) < _MOST:
+        # Once no digits are left, some of a culprit's error shows at the later lines that it upsets.
+        most = _MOST / 2 if self._found.traced.largest > SATURATED else _MOST
+        if sum(culprit.claim for culprit in culprits) < most:
             return ()
         firm = [culprit for culprit in culprits if culprit.is_firm]
-        if sum(culprit.claim for culprit in firm) >= _MOST:
+        if sum(culprit.claim for culprit in firm) >= most:
             # The note on conditioning is worth a run only where a cast or the range is not the cause.
             if firm[0].kind == "cancellation":
                 self._is_like_inputs(_AS_MUCH)
@@ -156,23 +159,17 @@ class Judge:
         return ""
 
     def _growth(self) -> Growth | None:
-        error = min(self._found.traced.largest, 1.0)
-        return next((g for g in self._found.growths if g.error >= error / 100), None)
-
-    def _is_chaotic(self, growth: Growth) -> bool:
-        """In chaos, an error in the inputs grows as fast as one of rounding does."""
-        if growth.blows_up:
-            return False
-        error = self._found.compiled.norm / 100
-        moved = input_gap(self._case, enough=error, everything=True).norm
-        return moved >= error or (moved == 0 and growth.gone <= growth.steps)
+        """That of a loop whose error is about the result's."""
+        error = min(self._found.level * self._case.unit, 1.0)
+        return next((g for g in self._found.growths if error / 100 <= g.error <= 100 * error), None)
 
     def _unstable(self, growth: Growth) -> Sequence[Culprit]:
         return [replace(self._lineup.instability(growth), remark=reasons.instability(growth))]
 
     def _ordinary(self) -> str:
         found, dtype = self._found, self._case.dtype
-        if self._short >= _ILL and self._target and not self._case.is_broken:
+        is_cheap = self._case.places.subject.graph.work < _WORTH_A_REMARK
+        if self._short >= _ILL and self._target and (is_cheap or self._moved):
             self._is_like_inputs(_AS_MUCH)
             if self._moved and self._is_ill_conditioned():
                 return reasons.conditioning(self._target.digits(self._moved.largest))
