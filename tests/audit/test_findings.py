@@ -10,9 +10,6 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 import lastbit as lb
-from lastbit._audit.blame import inquiry
-from lastbit._audit.blame.search import Search
-from lastbit._engine.subject import Subject, wide_context
 
 f32, f16, bf16 = np.float32, np.float16, jnp.bfloat16
 FAULTS = {}

@@ -8,7 +8,7 @@ from numbers import Real
 from typing import Any, ParamSpec
 
 from lastbit._audit import memory
-from lastbit._audit.calls import caller_for, name_of
+from lastbit._audit.calls import caller_for, name_of, require_concrete
 from lastbit._audit.metrics import metric_of, require_picker
 from lastbit._audit.program import Options
 from lastbit._audit.report import Report
@@ -65,6 +65,7 @@ def audit(
     @functools.wraps(fun, updated=())
     def audited(*args: P.args, **kwargs: P.kwargs) -> Report:
         shape, inputs = splitter.split(args, kwargs)
+        require_concrete(inputs)
         deadline = Deadline(seconds, is_shared=any(map(spans_processes, inputs)))
         value, program = caller.picking(outputs).call(shape, inputs, max_bytes)
         return replace(program.report(name_of(fun), inputs, value, options, deadline), args=args)

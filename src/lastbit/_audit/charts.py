@@ -12,6 +12,7 @@ import jax.numpy as jnp
 
 from lastbit._audit.excerpts import place, shown
 from lastbit._audit.findings import Loop, Tensor
+from lastbit._audit.layers import Branch
 
 if TYPE_CHECKING:
     from lastbit._audit.report import Output
@@ -21,6 +22,7 @@ _OPEN_BIN = 62  # the exponent whose bin also holds all larger errors
 _MOST_POINTS = 200
 _MOST_TENSORS = 36
 _MOST_TICKS = 6
+_MOST_COLUMNS, _MOST_LABELS = 100, 8
 
 
 def heat(digits_lost: float) -> int:
@@ -113,6 +115,44 @@ def _round_numbers(low: float, high: float) -> range:
     steps = (m * 10**e for e in itertools.count() for m in (1, 2, 5))
     step = next(s for s in steps if s * _MOST_TICKS > high - low)
     return range(math.ceil(low / step) * step, math.floor(high) + 1, step)
+
+
+class Column(NamedTuple):
+    title: str
+    label: str  # empty for most of many
+    height: float
+
+
+class Depth(NamedTuple):
+    columns: list[Column]
+    points: str
+    digits: list[Tick]
+    tallest: str
+
+
+def depth(layers: Sequence[Branch]) -> Depth | None:
+    """A bar for each layer's share, and a line through the digits that each hands on."""
+    if len(layers) < 3:
+        return None
+    stride = math.ceil(len(layers) / _MOST_COLUMNS)
+    groups = [layers[i : i + stride] for i in range(0, len(layers), stride)]
+    shares = [sum(layer.share for layer in group) for group in groups]
+    digits = [min(layer.digits for layer in group) for group in groups]
+    digits = [d if 0 <= d < 100 else 0.0 for d in digits]
+    top, tallest = max(1, math.ceil(max(digits))), max(shares) or 1.0
+    every = math.ceil(len(groups) / _MOST_LABELS)
+    columns = [
+        Column(
+            f"{' to '.join(dict.fromkeys((group[0].path, group[-1].path)))}: {share:.1%}, {d:.1f} digits",
+            group[0].name[-14:] if i % every == every // 2 else "",
+            round(100 * share / tallest, 1),
+        )
+        for i, (group, share, d) in enumerate(zip(groups, shares, digits, strict=True))
+    ]
+    width = 100 / len(groups)
+    points = (f"{width * (i + 0.5):.1f},{100 - 100 * d / top:.1f}" for i, d in enumerate(digits))
+    ticks = [Tick(round(100 - 100 * n / top, 1), str(n)) for n in _round_numbers(0, top)]
+    return Depth(columns, " ".join(points), ticks, f"{tallest:.0%}")
 
 
 class Band(NamedTuple):

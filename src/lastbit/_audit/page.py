@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 import jinja2
 from markupsafe import Markup
 
-from lastbit._audit import excerpts, phrases
+from lastbit._audit import excerpts, layers, phrases
 from lastbit._text import printable
 
 if TYPE_CHECKING:
     from lastbit._audit.report import Report
 
-_MOST_LOOPS = 4
+_MOST_LOOPS, _MOST_SCOPES = 4, 150
 
 
 def document(title: str, parts: Sequence[Markup], kind: str = "audit") -> str:
@@ -47,8 +47,13 @@ def section(report: Report, name: str | None = None) -> Markup:
     loops.sort(key=lambda loop: max(loop.digits_lost), reverse=True)
     files, hidden_lines = listings(diagnosis)
     ranges, hidden_tensors = charts.ranges(diagnosis.tensors)
+    tree = layers.tree_of(diagnosis.scopes)
+    hidden_scopes = layers.pruned(tree, _MOST_SCOPES)
     return _render(
         "report",
+        tree=tree,
+        hidden_scopes=hidden_scopes,
+        depth=charts.depth(layers.layers_of(diagnosis.scopes)),
         name=report._name if name is None else name,
         report=report,
         diagnosis=diagnosis,

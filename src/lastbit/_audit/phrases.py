@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import bisect
 import keyword
 import math
 import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from lastbit._audit.excerpts import place, place_and_function, shown
+from lastbit._audit.excerpts import file_name, place, place_and_function, shown
 from lastbit._audit.findings import Element, Finding
+from lastbit._audit.layers import layers_of
 
 if TYPE_CHECKING:
     from lastbit._audit.report import Output, Report, SweepRow
@@ -25,6 +27,12 @@ SWEEP_COLUMNS = (
 )
 _MOST_OUTPUTS = 40
 _MOST_DEVICES = 8
+_MOST_LINES, _MOST_LAYERS, _FEWEST_LAYERS, _MOST_MOMENTS = 5, 8, 3, 5
+_METRICS = {
+    "kl": "Mean KL divergence from the reference",
+    "top1": "Share of rows whose largest element differs",
+    "rms": "Relative root-mean-square error",
+}
 TO_REPAIR = "To repair it: "
 
 Table = tuple[Sequence[str], Sequence[Sequence[str]]]  # a header and rows
@@ -35,18 +43,38 @@ def warning(report: Report) -> str:
     """What must be said before any figure, if anything."""
     if report.trusted:
         return ""
-    return f"The reference is not trusted, so every figure may be wrong. {report._diagnosis.doubt}"
+    doubt = report._diagnosis.doubt
+    if report.verdict == "expected":  # chaos, which was seen while the reference still held
+        return f"The true result is not known, so `accurate` is not trusted. {doubt}"
+    return f"The reference is not trusted, so the verdict is unknown and every figure may be wrong. {doubt}"
 
 
-def verdict(report: Report) -> str:
+def headline(report: Report) -> str:
     """What follows the function's name."""
-    worst = report._worst
+    worst, verdict = report._worst, f"Verdict: {report.verdict}."
     if worst is None:
-        return " returns no floats."
+        what = " returns no floats" if report._diagnosis.reference else ": the digits are not known"
+        return f"{what}. {verdict}"
     where = f" (result{worst.path})" if len(report.outputs) > 1 else ""
-    return (
-        f": {worst.digits:.1f} of {worst._full_digits:.1f} digits correct in {dtype(worst)}{where}"
-    )
+    digits = f"{worst.digits:.1f} of {worst._full_digits:.1f} digits"
+    return f": {digits} correct in {dtype(worst)}{where}. {verdict}"
+
+
+def reason(report: Report) -> str:
+    """Why the verdict is what it is."""
+    diagnosis = report._diagnosis
+    if diagnosis.reason:
+        return diagnosis.reason
+    if report.verdict == "accurate":
+        return "No result has lost a digit of its dtype."
+    if not report.trusted:
+        return "No verdict can rest on a reference that is not trusted."
+    return "Digits are lost, and no verdict was sought. Audit the function with blame=True."
+
+
+def metric(report: Report) -> str:
+    name = report._diagnosis.metric_name
+    return "" if report.metric is None else f"{_METRICS.get(name, name)}: {report.metric:.3g}"
 
 
 def brief_digits(report: Report) -> str:
@@ -66,16 +94,15 @@ def placement(report: Report) -> str:
 
 def grade(report: Report) -> str:
     """One of "good", "fair" and "poor", which choose the verdict's colour."""
-    worst = report._worst
-    if not report.trusted or (worst and 2 * worst.digits < worst._full_digits):
-        return "poor"
-    return "fair" if report.findings or report.digits_lost >= 1 else "good"
+    if report.verdict == "unknown":
+        return "fair" if report.trusted else "poor"
+    return "poor" if report.verdict == "faulty" else "good"
 
 
-def needs_repair(report: Report) -> bool:
-    """Whether digits are lost, in a call that `repair` can take."""
+def needs_repair(report: Report, is_wanted: bool = False) -> bool:
+    """Whether digits are lost that need not be, or that are wanted, in a call that `repair` can take."""
     possible = report.trusted and all(output._words == 1 for output in report.outputs)
-    return possible and bool(report.findings or report.digits_lost >= 1 or report._differing)
+    return possible and report.verdict != "accurate" and (is_wanted or report.verdict != "expected")
 
 
 def repair_call(report: Report) -> str:
@@ -97,7 +124,41 @@ def _expression(name: str) -> str:
 
 
 def share(finding: Finding) -> str:
-    return f"{'under 1%' if finding.share < 0.005 else format(finding.share, '.0%')} of the error"
+    return f"{'under 1%' if finding.share < 0.005 else percent(finding.share)} of the error"
+
+
+def percent(share: float) -> str:
+    return "<1%" if 0 < share < 0.005 else f"{share:.0%}"
+
+
+def lines_table(report: Report) -> Table:
+    """The lines whose own roundings make most of the error."""
+    lines = [line for line in report.lines[:_MOST_LINES] if line.share >= 0.005]
+    rows = [[f"{file_name(x.file)}:{x.line}", percent(x.share), shown(x.source)] for x in lines]
+    return ("line", "share", "source"), rows
+
+
+def layers_table(report: Report) -> Table:
+    """The layers with the largest shares, in the order in which they ran."""
+    layers = layers_of(report._diagnosis.scopes)
+    ranked = sorted(range(len(layers)), key=lambda i: -layers[i].share)
+    kept = [layers[i] for i in sorted(ranked[:_MOST_LAYERS])]
+    rows = [[shown(x.path), percent(x.share), f"{x.digits:.1f}"] for x in kept]
+    if rest := ranked[_MOST_LAYERS:]:
+        rows.append([f"{len(rest)} others", percent(sum(layers[i].share for i in rest)), ""])
+    return ("layer", "share", "digits handed on"), rows * (len(layers) >= _FEWEST_LAYERS)
+
+
+def loop_table(report: Report) -> Table:
+    """A few steps of the loop that lost the most. A scan over layers has a step for each."""
+    loops = [loop for loop in report._diagnosis.loops if len(loop.steps) > 1]
+    if not loops:
+        return (), []
+    loop = max(loops, key=lambda loop: max(loop.digits_lost))
+    wanted = (loop.steps[-1] * i / (_MOST_MOMENTS - 1) for i in range(_MOST_MOMENTS))
+    places = sorted({min(bisect.bisect_left(loop.steps, n), len(loop.steps) - 1) for n in wanted})
+    header = [f"steps of the loop at {place(loop.location)}", *(f"{loop.steps[i]:,}" for i in places)]
+    return header, [["digits lost by then", *(f"{loop.digits_lost[i]:.1f}" for i in places)]]
 
 
 def direction(backward: bool) -> str:
@@ -118,6 +179,13 @@ def facts(finding: Finding) -> list[Fact]:
         ("" if i else "fed by", place(line), shown(line.source))
         for i, line in enumerate(finding.fed_by)
     ]
+    where = [f"in {finding.scope}"] * bool(finding.scope)
+    where += [f"at iteration {finding.iteration} of the loop"] * (finding.iteration is not None)
+    rows += [("worst", ", ".join(where), "")] * bool(where)
+    callers = finding.stack[-2::-1][:_MOST_LINES]
+    rows += [("" if i else "called at", place_and_function(f), "") for i, f in enumerate(callers)]
+    if finding.digits_if_fixed is not None:
+        rows.append(("if fixed", f"the result has {finding.digits_if_fixed:.1f} digits", ""))
     return rows
 
 
@@ -186,7 +254,7 @@ def notes(report: Report) -> list[str]:
     if len(lines) > _MOST_OUTPUTS:
         lines[_MOST_OUTPUTS:] = [f"{len(lines) - _MOST_OUTPUTS} more outputs have such a note."]
     diagnosis = report._diagnosis
-    if diagnosis.ill_conditioned:
+    if diagnosis.ill_conditioned and "ill-conditioned" not in diagnosis.reason:
         left = diagnosis.input_digits
         effect = "cost as much" if left is None else f"leave {left:.1f} digits"
         lines.append(f"The problem is ill-conditioned: rounding its inputs alone would {effect}.")

@@ -214,7 +214,8 @@ def rounded_like(result: Any, exact: Sequence[Any]) -> Any:
     """The reference, rounded once to the type of `result`."""
     with wide_context():
         if not is_inexact(result.dtype):
-            return exact[0] if result.dtype == jax.dtypes.float0 else jax.device_put(exact[0])
+            is_placed = isinstance(exact[0], jax.Array) or result.dtype == jax.dtypes.float0
+            return exact[0] if is_placed else jax.device_put(exact[0])
         if not _is_multiword(result):
             return _round(exact[0], np.dtype(result.dtype))
     terms = list(reference_terms(exact))

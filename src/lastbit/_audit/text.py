@@ -26,6 +26,13 @@ _WIDTH = 96  # of prose
 def report(report: Report, repair: str | None = None) -> Styled:
     """The whole report. `repair` takes the place of the Python call that ends it."""
     out = findings(report, report._name)
+    budget = [phrases.layers_table(report), phrases.loop_table(report)]
+    if not report.findings:
+        budget.insert(0, phrases.lines_table(report))
+    for header, rows in budget if report.verdict != "accurate" or budget[-2][1] else ():
+        if rows:
+            out.add()
+            out.add_table(table(header, rows))
     if report.outputs:
         out.add()
         out.add_table(table(*phrases.outputs_table(report)))
@@ -57,7 +64,9 @@ def findings(report: Report, name: str) -> Styled:
     out = Styled()
     if not report.trusted:
         out.add((phrases.warning(report), ALARM))
-    out.add((name, "bold"), (phrases.verdict(report), _COLOURS[phrases.grade(report)]))
+    out.add((name, "bold"), (phrases.headline(report), _COLOURS[phrases.grade(report)]))
+    for line in (*_wrapped(phrases.reason(report), _WIDTH), *_wrapped(phrases.metric(report), _WIDTH)):
+        out.add(line)
     for rank, finding in enumerate(report.findings, 1):
         out.add()
         _finding(out, rank, finding, report._diagnosis.sources)

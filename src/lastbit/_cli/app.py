@@ -10,6 +10,7 @@ from lastbit._cli.audit_command import audit_file
 from lastbit._cli.conform_command import TIMEOUT, Options, conform_cases, list_cases
 from lastbit._cli.conform_selection import Selection
 from lastbit._cli.errors import InputError
+from lastbit._cli.options import Limits, Measure
 from lastbit._cli.plan_commands import Request, repair_file, tune_file
 from lastbit._cli.run_command import run_script
 from lastbit._cli.saving import Destinations
@@ -48,6 +49,25 @@ Inputs = Annotated[
 Dtype = Annotated[
     str | None, typer.Option(metavar="NAME", help="Convert float inputs to this dtype.")
 ]
+Metric = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="kl, top1, rms, or FILE.py:FUNCTION of (value, reference)."),
+]
+Outputs = Annotated[
+    list[str] | None,
+    typer.Option(metavar="PATH", help="Judge only this part of the result, such as 0.logits."),
+]
+AuditSeconds = Annotated[
+    float | None,
+    typer.Option(metavar="S", callback=_finite, help="End an audit then, with what is known."),
+]
+Tolerance = Annotated[
+    float | None,
+    typer.Option(metavar="T", callback=_finite, help="The most that --metric may be."),
+]
+Elementwise = Annotated[
+    bool, typer.Option("--elementwise", help="Judge each element by its own size.")
+]
 
 
 # Options end at the script's name: what follows belongs to the script.
@@ -61,6 +81,7 @@ def run(
         int | None,
         typer.Option(metavar="N", min=1, help="Audit every Nth call too, after the first."),
     ] = None,
+    seconds: AuditSeconds = None,
     min_digits: MinDigits = None,
     max_bytes: MaxBytes = None,
     json: Json = None,
@@ -68,7 +89,7 @@ def run(
 ) -> None:
     """Run a script, then report the error of its jitted functions."""
     files = Destinations(json, html, [script])
-    sys.exit(run_script(script, args or [], every, min_digits, max_bytes, files))
+    sys.exit(run_script(script, args or [], every, min_digits, Limits(max_bytes, seconds), files))
 
 
 @app.command()
@@ -80,6 +101,10 @@ def audit(
         typer.Option(metavar="DTYPES", help="Compare dtypes, such as float32,float16,bfloat16."),
     ] = None,
     dtype: Dtype = None,
+    metric: Metric = None,
+    outputs: Outputs = None,
+    elementwise: Elementwise = False,
+    seconds: AuditSeconds = None,
     min_digits: MinDigits = None,
     max_bytes: MaxBytes = None,
     json: Json = None,
@@ -87,7 +112,8 @@ def audit(
 ) -> None:
     """Report the error of one function on saved inputs."""
     files = Destinations(json, html, [target.rpartition(":")[0], *(inputs or [])])
-    sys.exit(audit_file(target, inputs or [], sweep, dtype, min_digits, max_bytes, files))
+    measure, limits = Measure(metric, outputs or [], elementwise), Limits(max_bytes, seconds)
+    sys.exit(audit_file(target, inputs or [], sweep, dtype, measure, min_digits, limits, files))
 
 
 def _option(metavar: str, help: str, *names: str, **limits: Any) -> Any:
@@ -116,6 +142,10 @@ def repair(
     no_float64: Annotated[
         bool, typer.Option("--no-float64", help="Use pairs of float32 instead.")
     ] = False,
+    metric: Metric = None,
+    tolerance: Tolerance = None,
+    outputs: Outputs = None,
+    elementwise: Elementwise = False,
     sample: Samples = None,
     seconds: Seconds = None,
     dtype: Dtype = None,
@@ -123,7 +153,10 @@ def repair(
     html: PlanHtml = None,
 ) -> None:
     """Find the least to widen so that a function has its digits."""
-    request = Request(target, inputs or [], sample or [], digits, seconds, dtype, json, html)
+    measure = Measure(metric, outputs or [], elementwise)
+    request = Request(
+        target, inputs or [], sample or [], digits, measure, tolerance, seconds, dtype, json, html
+    )
     sys.exit(repair_file(request, not no_float64))
 
 
@@ -132,9 +165,13 @@ def tune(
     target: Annotated[str, typer.Argument(metavar="FILE.py:FUNCTION", help="What to tune.")],
     inputs: Inputs = None,
     digits: Annotated[
-        float | None, _option("D", "Correct digits to keep. Required.", callback=_finite)
+        float | None, _option("D", "Correct digits to keep. Or give --metric.", callback=_finite)
     ] = None,
     to: Annotated[str, _option("DTYPE", "bfloat16, float16 or a float8.")] = "bfloat16",
+    metric: Metric = None,
+    tolerance: Tolerance = None,
+    outputs: Outputs = None,
+    elementwise: Elementwise = False,
     sample: Samples = None,
     seconds: Seconds = None,
     dtype: Dtype = None,
@@ -142,9 +179,12 @@ def tune(
     html: PlanHtml = None,
 ) -> None:
     """Find the most to narrow so that a function keeps its digits."""
-    if digits is None:
-        raise InputError("tune needs --digits D, the correct digits that the result must keep.")
-    request = Request(target, inputs or [], sample or [], digits, seconds, dtype, json, html)
+    if digits is None and metric is None:
+        raise InputError("tune needs --digits D, the correct digits that the result must keep, or --metric.")
+    measure = Measure(metric, outputs or [], elementwise)
+    request = Request(
+        target, inputs or [], sample or [], digits, measure, tolerance, seconds, dtype, json, html
+    )
     sys.exit(tune_file(request, to))
 
 

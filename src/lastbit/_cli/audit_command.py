@@ -8,6 +8,7 @@ from typing import Any
 from lastbit._audit import phrases, text
 from lastbit._cli.collected import Collected, Entry, remarks
 from lastbit._cli.errors import InputError, blamed_on_input
+from lastbit._cli.options import Limits, Measure
 from lastbit._cli.saving import Destinations
 from lastbit._cli.target import load_function
 from lastbit._cli.threshold import shortfall
@@ -20,19 +21,22 @@ def audit_file(
     paths: Sequence[str],
     sweep: str | None,
     dtype: str | None,
+    measure: Measure,
     min_digits: float | None,
-    max_bytes: int | None,
+    limits: Limits,
     files: Destinations,
 ) -> int:
     """Print the report on standard output, and return the exit status."""
-    if sweep is not None and max_bytes is not None:
-        raise InputError("--max-bytes limits one audit, and does not go with --sweep.")
+    for name, value in (vars(limits) | vars(measure)).items():
+        if sweep is not None and (value or type(value) is float):
+            flag = name.replace("_", "-")
+            raise InputError(f"--{flag} is for one audit, and does not go with --sweep.")
     fun = load_function(target)
     name = target.rpartition(":")[2]
     with blamed_on_input(f"Cannot audit {name}"):
-        result = _audit(fun, paths, sweep, dtype, max_bytes)
+        result = _audit(fun, paths, sweep, dtype, vars(limits) | measure.keywords())
     if sweep is None:
-        command = _repair_command(result, target, paths, dtype, min_digits)
+        command = _repair_command(result, target, paths, dtype, min_digits, measure.flags())
         shown, reports = text.report(result, command), [(name, result)]
     else:
         commands = [
@@ -52,17 +56,23 @@ def audit_file(
 
 
 def _repair_command(
-    report: Any, target: str, paths: Sequence[str], dtype: str | None, min_digits: float | None
+    report: Any,
+    target: str,
+    paths: Sequence[str],
+    dtype: str | None,
+    min_digits: float | None,
+    flags: Sequence[str] = (),
 ) -> str:
     """The command that would repair this call, if it needs that."""
-    if not phrases.needs_repair(report):
+    is_short = min_digits is not None and report._fewest_digits < min_digits
+    if not phrases.needs_repair(report, is_wanted=is_short):
         return ""
     words = [f"./{word}" if word.startswith("-") else word for word in (target, *paths)]
     if dtype is not None:
         words += ["--dtype", dtype]
-    if min_digits is not None and report._fewest_digits < min_digits:
+    if is_short:
         words += ["--digits", f"{min_digits:.15g}"]
-    return shlex.join(["lastbit", "repair", *words])
+    return shlex.join(["lastbit", "repair", *words, *flags])
 
 
 def _audit(
@@ -70,7 +80,7 @@ def _audit(
     paths: Sequence[str],
     swept: str | None,
     dtype: str | None,
-    max_bytes: int | None,
+    options: dict[str, Any],
 ) -> Any:
     """A report, or a sweep's rows."""
     # Imported late: the user's file may set JAX's environment variables.
@@ -84,7 +94,7 @@ def _audit(
     [(args, kwargs)], x64 = load_calls(fun, [paths], dtype, sweeps=dtypes is not None)
     with jax.enable_x64(x64):
         if dtypes is None:
-            return audit(fun, max_bytes=max_bytes)(*args, **kwargs)
+            return audit(fun, **options)(*args, **kwargs)
         return sweep(fun, dtypes)(*args, **kwargs)
 
 

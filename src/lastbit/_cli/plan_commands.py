@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from lastbit._audit.styled import Styled
 from lastbit._cli.errors import InputError, blamed_on_input
+from lastbit._cli.options import Measure
 from lastbit._cli.saving import Destinations
 from lastbit._cli.target import load_function
 from lastbit._text import printable
@@ -32,10 +33,16 @@ class Request:
     inputs: Sequence[str]
     samples: Sequence[str]
     digits: float | None
+    measure: Measure
+    tolerance: float | None
     seconds: float | None
     dtype: str | None
     json: str | None
     html: str | None
+
+    def __post_init__(self) -> None:
+        if (self.measure.metric is None) != (self.tolerance is None):
+            raise InputError("--metric and --tolerance go together, as in --metric kl --tolerance 1e-3.")
 
     @property
     def calls(self) -> list[Sequence[str]]:
@@ -106,7 +113,8 @@ def _search(
     samples = [Sample(*call) for call in others]
     turned_on = x64 and not jax.enable_x64.value
     with jax.enable_x64(x64):
-        find = search(fun, digits=request.digits, samples=samples, seconds=request.seconds)
+        wish = {"digits": request.digits, "tolerance": request.tolerance, **request.measure.keywords()}
+        find = search(fun, samples=samples, seconds=request.seconds, **wish)
         try:
             return find(*args, **kwargs), "", turned_on
         except TargetNotReachedError as error:

@@ -8,6 +8,7 @@ from typing import Any
 
 from lastbit._cli.errors import InputError
 from lastbit._cli.interception import intercept_jit
+from lastbit._cli.options import Limits
 from lastbit._cli.saving import Destinations
 from lastbit._cli.script import execute, read_source
 from lastbit._cli.tally import Tally
@@ -19,7 +20,7 @@ def run_script(
     args: Sequence[str],
     every: int | None,
     min_digits: float | None,
-    max_bytes: int | None,
+    limits: Limits,
     files: Destinations,
 ) -> int:
     """Run the script, print the report on standard error, and return the exit status."""
@@ -27,7 +28,7 @@ def run_script(
     tally = Tally(keeps_values=files.json is not None)
 
     def make_watcher(*function: Any) -> Any:
-        return _start_watching()(tally, every, max_bytes, *function)
+        return _start_watching()(tally, every, limits, *function)
 
     intercept_jit(os.path.realpath(path), make_watcher)
     process = os.getpid()

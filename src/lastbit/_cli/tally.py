@@ -30,14 +30,15 @@ class Row:
 
     def add(self, report: Report) -> None:
         self.audits += 1
-        self.notes.update(dict.fromkeys(remarks(report)))
+        reasons = [phrases.reason(report)] * (report.verdict == "expected")
+        self.notes.update(dict.fromkeys(reasons + remarks(report)))
         self.warning = self.warning or phrases.warning(report)
         self.fewest_digits = min(self.fewest_digits, report._fewest_digits)
         self.worst = max(self.worst or report, report, key=_severity)
 
 
 def _severity(report: Report) -> tuple[float, ...]:
-    return report._worst._severity if report._worst else ()
+    return report.verdict == "faulty", *(report._worst._severity if report._worst else ())
 
 
 class Tally:
@@ -66,7 +67,7 @@ class Tally:
 
     def collected(self, title: str) -> Collected:
         rows = self.rows
-        header = ("function", "calls", "audited", *phrases.OUTPUT_COLUMNS, "leaf")
+        header = ("function", "calls", "audited", *phrases.OUTPUT_COLUMNS, "verdict", "leaf")
         notes = [f"{row.origin}: {note}" for row in rows for note in _notes(row)]
         return Collected(
             title,
@@ -86,9 +87,11 @@ def _entry(row: Row) -> Entry:
 
 def _cells(row: Row) -> list[str]:
     cells = [str(row.origin), str(row.calls), str(row.audits)]
-    if output := row.worst and row.worst._worst:
-        return [*cells, *phrases.output_cells(output), output.path]
-    return [*cells, "returns no floats" if row.audits else f"not audited: {row.reason}"]
+    if row.worst and (output := row.worst._worst):
+        return [*cells, *phrases.output_cells(output), row.worst.verdict, output.path]
+    if not row.worst:
+        return [*cells, f"not audited: {row.reason}"]
+    return [*cells, "returns no floats" if row.worst._diagnosis.reference else "the time ran out"]
 
 
 def _notes(row: Row) -> list[str]:

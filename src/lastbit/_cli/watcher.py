@@ -13,8 +13,11 @@ from jax.extend.core import subjaxprs
 from lastbit._audit.program import Options, Programs, uses_refs
 from lastbit._audit.report import Report
 from lastbit._cli.errors import describe
+from lastbit._cli.options import Limits
 from lastbit._cli.ownership import Origin
 from lastbit._cli.tally import Tally
+from lastbit._engine.deadline import Deadline
+from lastbit._engine.shards import spans_processes
 from lastbit._formats import is_inexact
 from lastbit._interpreter.arguments import ArgumentSplitter, per_function
 
@@ -47,13 +50,13 @@ class Watcher:
         self,
         tally: Tally,
         every: int | None,
-        max_bytes: int | None,
+        limits: Limits,
         origin: Origin,
         fun: Callable[..., Any],
         options: dict[str, Any],
     ) -> None:
         self._tally, self._every, self._origin = tally, every, origin
-        self._max_bytes = max_bytes
+        self._max_bytes, self._seconds = limits.max_bytes, limits.seconds
         self._history = _history_of(fun)
         self._fun = fun
         self._statics = options.get("static_argnums"), options.get("static_argnames")
@@ -140,9 +143,9 @@ class Watcher:
             inputs, value = jax.tree.map(_copy, (inputs, value))
             program = programs.get(jaxpr, value)
             program.require_memory(self._max_bytes)
-            return program.report(
-                self._origin.name, inputs, value, Options(max_bytes=self._max_bytes)
-            )
+            options = Options(max_bytes=self._max_bytes)
+            deadline = Deadline(self._seconds, is_shared=any(map(spans_processes, inputs)))
+            return program.report(self._origin.name, inputs, value, options, deadline)
 
 
 def _copy(x: Any) -> Any:
