@@ -152,7 +152,7 @@ class Referee:
         try:
             if truth.is_gross and (modes := self._with_own_basis()) is not None:
                 words = truth.words
-                pinned = lambda flag: Replay.switching(words, modes, Mode.OWN_BASIS, perturbed=flag)  # noqa: E731
+                pinned = lambda flag: Replay.fixed(words, modes, flag)  # noqa: E731
                 if not attempt(pinned, words).doubt:
                     return replace(truth, doubt="", basis_is_arbitrary=True)
             while truth.doubt and (words := 2 * truth.words) in WIDTH_NAMES:

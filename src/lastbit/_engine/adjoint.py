@@ -27,6 +27,7 @@ from lastbit._engine.walk import UNBOUNDED, Steps, compiled
 
 _PEAK = 0.05  # the share of the error from which a compiled step gets a closer look
 _MOST_PEAKS = 6
+_FEW_TERMS = 64
 _NESTED_BUFFER = 64  # steps
 
 
@@ -162,35 +163,49 @@ class _Reversal:
 
 
 class _Compiled(_Reversal):
-    """It notes a row for each site: its share, its flow, and the share of its decisions that flip."""
+    """It notes a row for each site: the flow in, the flow out, and the flipped decisions."""
 
     def __init__(self, lanes: Shadow, saturates: bool) -> None:
         super().__init__(Recorder(lanes))
         self._saturates = saturates
-        self._rows: list[tuple[list[int], Any]] = []
+        self._terms: list[tuple[list[tuple[int, int]], Any]] = []  # with their cells
 
     def _noting(self, node: Node, run: Any) -> tuple[Any, Any]:
-        """The result of `run`, and a row for each site inside `node`."""
-        outer, self._rows = self._rows, []
-        result, rows, self._rows = run(), self._rows, outer
-        places = {number: place for place, number in enumerate(_numbers(node))}
-        table, order = jnp.zeros((len(places), 3)), [places[n] for ns, _ in rows for n in ns]
-        if not order:
-            return result, table
-        entries = jnp.concatenate([entries for _, entries in rows]).reshape(-1, 3)
-        return result, table.at[np.array(order)].add(entries)
+        """The result of `run`, and a row for each site inside `node`.
+
+        One scatter adds up all the terms: a sum for each would be as many kernels to compile.
+        """
+        outer, self._terms = self._terms, []
+        result, terms, self._terms = run(), self._terms, outer
+        places = {number: 3 * place for place, number in enumerate(_numbers(node))}
+        table = jnp.zeros(3 * len(places))
+        if terms:
+            cells = [np.broadcast_to([places[n] + c for n, c in where], x.shape) for where, x in terms]
+            table = table.at[np.concatenate(cells)].add(jnp.concatenate([x for _, x in terms]))
+        return result, table.reshape(-1, 3)
+
+    def _note(self, number: int, column: int, terms: Any) -> None:
+        terms = terms if terms.size <= _FEW_TERMS else terms.sum()
+        self._terms.append(([(number, column)], terms.ravel()))
+
+    def _note_table(self, node: Node, table: Any) -> None:
+        self._terms.append(([(n, c) for n in _numbers(node) for c in range(3)], table.ravel()))
 
     def is_one_site(self, node: Node, trail: Any) -> bool:
         return bool(node.kernel.devices and (node.branches or (node.loop and node.loop.test)))
 
     def site(self, node: Node, operands: Any, results: Any, before: Any, after: Any) -> Any:
-        flow, live = flow_of(jnp, after, results), [operands[i] for i in before]
         if self._saturates and before:
-            before = dict(zip(before, saturated(flow, list(before.values()), live), strict=True))
-        decisions = (x for x, f in zip(results, node.floats, strict=True) if not f and can_flip(x))
-        flipped = sum(((x.program != x.exact).sum() / max(x.exact.size, 1) for x in decisions), 0.0)
-        row = [flow - flow_of(jnp, list(before.values()), live), flow, flipped]
-        self._rows.append(([node.number], jnp.array(row, float)))
+            given = flow_of(jnp, after, results), [*before.values()], [operands[i] for i in before]
+            before = dict(zip(before, saturated(*given), strict=True))
+        read = [(c, operands[i]) for i, c in before.items()]
+        for column, pairs in enumerate((read, zip(after, results, strict=True))):
+            for cotangent, x in pairs:
+                if cotangent is not None:
+                    self._note(node.number, column, (cotangent * error_of(jnp, x)[0]).real)
+        for x, is_float in zip(results, node.floats, strict=True):
+            if not is_float and can_flip(x):
+                self._note(node.number, 2, (x.program != x.exact) / max(x.exact.size, 1))
         return before
 
     def branch(self, node: Node, operands: Any, results: Any, trail: Any, seeds: Any) -> list[Any]:
@@ -201,7 +216,7 @@ class _Compiled(_Reversal):
         found, table = lax.switch(
             operands[0], [functools.partial(reverse, b) for b in node.branches]
         )
-        self._rows.append((_numbers(node), table.ravel()))
+        self._note_table(node, table)
         return [None, *found]
 
     def loop(self, node: Node, operands: Any, results: Any, trail: Any, seeds: Any) -> list[Any]:
@@ -225,7 +240,7 @@ class _Compiled(_Reversal):
         later = self.filled(steps, self.at_end(steps, seeds))
         state = jnp.int64(stop), later, jnp.zeros((len(_numbers(node)), 3))
         _, found, table = lax.while_loop(lambda state: state[0] > 0, earlier, state)
-        self._rows.append((_numbers(node), table.ravel()))
+        self._note_table(node, table)
         return [*found.constants, *found.carry, *found.inputs]
 
     def span(
@@ -245,7 +260,7 @@ class _Compiled(_Reversal):
             (later, table, peak), done = state, stop - 1 - count
             at = steps.at(done, jax.tree.map(lambda s: taken(s, done % size, axis=0), stored))
             found, rows = self._noting(steps.node, lambda: self.step(at, None, later))
-            held = jnp.abs(rows[:, 0]).sum() + per_flip * rows[:, 2].any()
+            held = jnp.abs(rows[:, 1] - rows[:, 0]).sum() + per_flip * rows[:, 2].any()
             peak = jnp.where(held >= peak[0], jnp.stack([held, done]), peak)
             return self.filled(steps, found), table + rows, peak
 

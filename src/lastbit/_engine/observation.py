@@ -173,7 +173,7 @@ class Observation:
     magnified: float = 0.0  # the flow of the runs that lost digits
     flipped: float = 0.0  # the largest share of its decisions that differ from the true ones
     level: float = 0.0  # of the run with the most flow
-    addend: float = 1.0  # in that run, the least weighted size of an operand, over the result's
+    addend: float = 0.0  # in that run, the least weighted size of an operand, over the result's
     sensitivity: float = 0.0  # the most of the error that rounding its result would make, over u
     errors: tuple[float, ...] = ()  # normwise, of each result
     smallest: float = math.inf
@@ -199,10 +199,10 @@ class Observer:
 
     def add(self, numbers: Sequence[int], rows: np.ndarray, steps: int) -> None:
         """Steps that ran compiled. They count as like the one that was seen last."""
-        for number, (share, flow, flipped) in zip(numbers, rows.tolist(), strict=True):
+        for number, (inflow, flow, flipped) in zip(numbers, rows.tolist(), strict=True):
             seen = self.sites[number]
-            seen.runs += steps * bool(seen.runs or share or flow)
-            seen.share += share
+            seen.runs += steps * bool(seen.runs or flow)
+            seen.share += flow - inflow
             seen.magnified += flow * seen._loses
             seen.flipped = max(seen.flipped, flipped / steps)
 
@@ -230,14 +230,14 @@ class Observer:
         shown = max(after, key=lambda i: after[i].weighted_error, default=0)
         result, nothing = after.get(shown), Summary(0, 0, 0, 0)
         lead = max(before.values(), key=lambda summary: summary.weighted_error, default=nothing)
-        level, inherited = (s.relative_error / self.unit for s in (result or nothing, lead))
-        gain = min(level, 1e30) / max(min(inherited, 1e30), _ROUNDING)
+        level, inherited = (min(s.relative_error, 1) / self.unit for s in (result or nothing, lead))
+        gain = level / max(inherited, _ROUNDING)
         seen._loses = gain >= GAIN and self.level >= _LASTING_GAIN * max(inherited, _ROUNDING)
         seen.magnified += flow * seen._loses
         if result and abs(flow) > seen.flow:
             seen.flow, seen.level = abs(flow), level
             sizes = [summary.weighted_size for summary in before.values()]
-            seen.addend = ratio(min(sizes), result.weighted_size) if len(sizes) > 1 else 1.0
+            seen.addend = ratio(min(sizes), result.weighted_size) if len(sizes) > 1 else 0.0
 
         cost = 1e3 * abs(flow) if seen._loses else abs(share) + 1e-3 * abs(flow)
         for i, x in enumerate(results):

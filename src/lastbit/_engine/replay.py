@@ -58,10 +58,9 @@ class Replay(Lanes):
         return cls(words, perturbed if perturbed or words > 1 else None)
 
     @classmethod
-    def switching(cls, words: int, modes: np.ndarray, *others: Mode, **options: Any) -> "Replay":
-        """Each site may be wide, or in one of the `others`."""
-        choices = (frozenset({Mode.WIDE, *others}),) * len(modes)
-        return cls(words, modes=modes, choices=choices, **options)
+    def fixed(cls, words: int, modes: np.ndarray, perturbed: Any = None) -> "Replay":
+        """For one replay: a long loop is compiled with just these modes."""
+        return cls(words, perturbed, modes, tuple(frozenset({Mode(mode)}) for mode in modes))
 
     def slots(self, block: Block) -> list[Any]:
         return block.exact_slots.copy()

@@ -178,7 +178,7 @@ def follow(case: Case, run: ShadowRun, found: Attribution, has_flips: bool) -> N
     seeds, run.outputs = _seeds(case, run.outputs, found), []
     is_thorough = found.is_by_compiler(case.unit)
     observer = Observer(len(case.places.nodes), case.unit, found.level, is_thorough)
-    horizons = {} if case.is_broken else {growth.node: growth.horizon for growth in found.growths}
+    horizons = {} if case.is_broken else {g.node: g.horizon for g in found.growths if g.is_steady}
     if found.chaos:  # whose first roundings outgrow all the later ones
         horizons[found.chaos.node] = min(found.chaos.horizon, SEEN_STEPS)
     saturates, seeks_flips = found.traced.largest > SATURATED, has_flips or found.is_by_decisions

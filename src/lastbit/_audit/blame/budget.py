@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from lastbit._audit.blame.attribution import Attribution
 from lastbit._audit.blame.places import Places
 from lastbit._audit.findings import Line, Loop, Scope, Tensor
@@ -52,7 +54,8 @@ def _scopes(places: Places, sites: Sequence[Observation]) -> tuple[Scope, ...]:
     return tuple(found)
 
 
-def _tensor(places: Places, n: int, seen: Observation) -> Tensor:
+def _tensor(places: Places, n: int, seen: Observation, working: np.dtype) -> Tensor:
+    """A float32 value amid bfloat16 work lacks digits that nobody expected of it."""
     site = places.nodes[n].site
     aval = site.out_avals[0]
     return Tensor(
@@ -61,7 +64,7 @@ def _tensor(places: Places, n: int, seen: Observation) -> Tensor:
         dtype=aval.dtype.name,
         shape=tuple(aval.shape),
         backward=places.backward[n],
-        digits_lost=math.log10(max(seen.error * 2.0 ** precision(aval.dtype), 1)),
+        digits_lost=math.log10(max(seen.error * 2.0 ** min(map(precision, (aval.dtype, working))), 1)),
         smallest=seen.smallest,
         largest=seen.largest,
     )
@@ -77,13 +80,13 @@ def _loop(node: Node, history: Sequence[Moment]) -> Loop:
     return Loop(locate(node.site), tuple(m.step for m in history), tuple(map(lost, history)))
 
 
-def budget_of(places: Places, found: Attribution) -> dict[str, Any]:
+def budget_of(places: Places, found: Attribution, working: np.dtype) -> dict[str, Any]:
     """The fields of a `Diagnosis`."""
     ran = (n for n, seen in enumerate(found.sites) if seen.runs and places.nodes[n].floats[0])
     histories = found.histories.items()
     return {
         "lines": _lines(places, found.sites),
         "scopes": _scopes(places, found.sites),
-        "tensors": tuple(_tensor(places, n, found.sites[n]) for n in ran),
+        "tensors": tuple(_tensor(places, n, found.sites[n], working) for n in ran),
         "loops": tuple(_loop(node, past) for node, past in histories if past and past[0].errors),
     }

@@ -6,6 +6,7 @@ import numpy as np
 
 from lastbit._audit.blame.attribution import Attribution, Case
 from lastbit._audit.blame.loops import Growth
+from lastbit._audit.blame.replays import distance_to_go
 from lastbit._audit.target import Gap
 from lastbit._engine.cache import anywhere
 from lastbit._engine.replay import Replay
@@ -69,15 +70,13 @@ def chaos_of(case: Case, found: Attribution) -> Growth | None:
     """In chaos the values stay in bounds, and an error in the inputs grows as one of rounding does."""
     if case.is_broken or found.compiled.largest < 10 * case.unit:
         return None
-    solving = [solver.node for solver in case.solvers]
-    error = min(found.traced.largest, 1.0)
-    for growth in found.growths:
-        # A solver's search directions go astray, and yet it converges.
-        reaches_result = error >= growth.error / 100 or growth.node not in solving
-        if not growth.blows_up and growth.error >= error / 100 and reaches_result:
-            enough = found.compiled.norm / 100
-            moved = input_gap(case, enough, everything=True).norm
-            return (
-                growth if moved >= enough or (not moved and growth.gone <= growth.steps) else None
-            )
-    return None
+    error, enough = min(found.traced.largest, 1.0), found.compiled.norm / 100
+    growth = next((g for g in found.growths if not g.blows_up and g.error >= error / 100), None)
+    if growth is None:
+        return None
+    # A solver's search directions go astray, and yet it converges.
+    if any(solver.node is growth.node for solver in case.solvers):
+        if error < growth.error / 100 or distance_to_go(case) >= enough:
+            return None
+    moved = input_gap(case, enough, everything=True).norm
+    return growth if moved >= enough or (not moved and growth.gone <= growth.steps) else None

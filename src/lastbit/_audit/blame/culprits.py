@@ -16,6 +16,7 @@ from lastbit._interpreter.arithmetic import has_float_dtype
 
 _NEGLIGIBLE = 0.02  # of the error
 _STRONG_GAIN = 32.0
+_SHRINKS = 100.0  # times, from the largest partial sum to the result
 _FEW_FLIPS, _MANY_DECISIONS = 0.1, 16
 _BITS = frozenset({"bitcast_convert_type", "frexp", "_frexp"})
 _LINEAR = CASTS | {"neg", "reduce_sum", "psum", "psum_invariant"}
@@ -63,21 +64,21 @@ class Lineup:
         return list(alike.values())
 
     def _culprit(self, group: list[Suspect], claim: float, kind: str | None = None) -> Culprit:
-        worst = max(group, key=lambda s: (abs(s.seen.magnified), abs(s.seen.share)))
+        worst = max(group, key=lambda s: (abs(s.loss), abs(s.seen.share)))
         return Culprit(frozenset(s.number for s in group), worst, kind or worst.kind, claim)
 
     def losses(self) -> list[Culprit]:
         """Worst first."""
-        losing = [s.number for s in self.suspects if s.seen.magnified and self._may_blame(s)]
-        found = self._repeated_roundings() + self._narrow_stretches(losing)
+        losing = [s.number for s in self.suspects if s.loss and self._may_blame(s)]
+        found = self._running_sums() + self._repeated_factors() + self._narrow_stretches(losing)
         for group in self.groups(losing):
-            claim = abs(sum(suspect.seen.magnified for suspect in group))
+            claim = abs(sum(suspect.loss for suspect in group))
             if claim >= _NEGLIGIBLE and (culprit := self._judged(self._culprit(group, claim))):
                 found.append(culprit)
-        merged: dict[frozenset[int], Culprit] = {}  # a cast may spoil several functions' operands
+        merged: dict[object, Culprit] = {}  # a cast may spoil several functions' operands
         for culprit in found:
-            other = merged.get(culprit.sites)
-            merged[culprit.sites] = (
+            other = merged.get(key := (culprit.sites, culprit.kind))
+            merged[key] = (
                 replace(other, claim=other.claim + culprit.claim) if other else culprit
             )
         return sorted(merged.values(), key=lambda culprit: -culprit.rank)
@@ -146,49 +147,67 @@ class Lineup:
         first = max(casts, key=lambda group: abs(sum(s.seen.magnified for s in group)))
         return [self._culprit(first, claim)]
 
-    def _repeated_roundings(self) -> list[Culprit]:
-        """No one step loses much, but a running sum's roundings add up, as a factor's do."""
-        found, unit = [], self._case.unit
-        added = {s.number for s in self.suspects if s.site.name in ADDITIONS and s.seen.share}
-        chained = {n for n in added if added & (self._flow.sources(n) | self._flow.readers[n])}
-        groups = [g for g in self.groups(chained) if any(map(self._accumulates, g))]
-        shares = [sum(s.seen.share for s in group) for group in groups]
-        if groups and abs(sum(shares)) >= 0.25:
-            # The same error then passes through all the later additions.
-            linked = {s.number for group in groups for s in group}
-            linked |= set(spread(linked, lambda n: self._flow.sources(n) & chained))
+    def _running_sums(self) -> list[Culprit]:
+        """No one addition loses much, but their roundings add up, or their terms slowly cancel."""
+        added = {s.number for s in self.suspects if s.site.name in ADDITIONS and s.seen.flow}
+        places, flow = self._case.places, self._flow
+
+        def chain(number: int) -> Iterable[int]:
+            return spread([number], lambda n: (s for s in flow.sources(n) if s in added))
+
+        def runs(numbers: Iterable[int]) -> int:
+            return sum(self.suspects[n].seen.runs for n in numbers)
+
+        found, long = [], []
+        for group in self.groups(added):
+            last = max(reversed(group), key=lambda suspect: suspect.seen.flow)
+            if last.seen.flow < _NEGLIGIBLE or runs(linked := {*chain(group[-1].number)}) < 4:
+                continue
+            repeats = any(places.locations[n] == places.locations[last.number] for n in linked)
+            is_state = self._is_state(last)
+            if is_state and self._is_absorbed(last):
+                long.append((group, linked))
+            elif not is_state and (repeats or last.seen.addend):
+                level = max(suspect.seen.level for suspect in group)
+                # Fewer additions than that cannot have made the error, and only pass it on.
+                if min(level, runs(linked)) >= self._long and last.seen.addend <= 0.5:
+                    long.append((group, linked))
+                peak = max(suspect.seen.sensitivity for suspect in group)
+                shrinks = peak > _SHRINKS * self._found.sensitivity and level > 10 * runs(linked)
+                if repeats and shrinks and not any(suspect.loss for suspect in group):
+                    culprit = self._culprit(group, min(last.seen.flow, 1.0), "cancellation")
+                    found.append(replace(culprit, is_firm=False))
+        linked = {n for group, chained in long for n in (*chained, *(s.number for s in group))}
+        if abs(sum(s.seen.share for group, _ in long for s in group)) >= 0.25:
+            first, _ = max(long, key=lambda item: abs(sum(s.seen.share for s in item[0])))
             claim = abs(sum(self.suspects[n].seen.share for n in linked))
-            first = max(groups, key=lambda group: abs(sum(s.seen.share for s in group)))
-            # Fewer additions than that cannot have made the error, and only pass it on.
-            if sum(self.suspects[n].seen.runs for n in linked) >= self._long:
-                culprit = self._culprit(first, claim, "accumulation")
-                found.append(replace(culprit, sites=frozenset(linked)))
-        for s in self.suspects:
-            if s.site.name in ("mul", "div") and s.seen.runs >= 4 and abs(s.seen.share) >= 0.25:
-                is_factor = s.literal and abs(abs(s.literal.accurate) - 1) < 1 / 16
-                if is_factor and (s.seen.level * unit) ** 2 > unit:
-                    found.append(self._culprit([s], abs(s.seen.share), "constant"))
+            found.append(replace(self._culprit(first, claim, "accumulation"), sites=frozenset(linked)))
         return found
 
-    def _accumulates(self, suspect: Suspect) -> bool:
-        """A state that feeds its own increments is at fault only where they lose half their digits."""
-        seen, number, unit = suspect.seen, suspect.number, self._case.unit
-        if seen.level < self._long / 4 or seen.addend > 0.5:
-            return False
-        downstream = {number, *self._flow.downstream([number])}
-        in_a_loop = any(site.name in ("scan", "while") for site in callers(suspect.site))
-        if in_a_loop:
-            is_state = all(sources & downstream for sources in suspect.sources)
-        else:
-            first, second = ({*s, *self._flow.upstream(s)} for s in suspect.sources)
-            is_state = any(
-                s and s <= other for s, other in zip(suspect.sources, (second, first), strict=True)
-            )
-        if not is_state:
-            return seen.level >= self._long
-        is_absorbed = (2 * seen.addend) ** 2 < unit
-        level = max(seen.level, self._found.level)
-        return is_absorbed and level >= (self._long if self._long < 64 else 4 * self._long)
+    def _is_state(self, suspect: Suspect) -> bool:
+        """Whether a running sum feeds its own increments, as an integrator's or a residual one does."""
+        if any(site.name in ("scan", "while") for site in callers(suspect.site)):
+            downstream = {suspect.number, *self._flow.downstream([suspect.number])}
+            return all(sources & downstream for sources in suspect.sources)
+        first, second = suspect.sources
+        pairs = ((first, second), (second, first))
+        return any(own and own <= {*other, *self._flow.upstream(other)} for own, other in pairs)
+
+    def _is_absorbed(self, suspect: Suspect) -> bool:
+        """A state is at fault only where its increments lose half their digits, and that shows."""
+        seen, enough = suspect.seen, self._long if self._long < 64 else 4 * self._long
+        shows = seen.level >= self._long / 4 and max(seen.level, self._found.level) >= enough
+        return shows and (2 * seen.addend) ** 2 < self._case.unit
+
+    def _repeated_factors(self) -> list[Culprit]:
+        """A decay rate's rounding is the same at each step, until half the digits are gone."""
+        found, unit = [], self._case.unit
+        for s in self.suspects:
+            if s.site.name in ("mul", "div") and s.seen.runs >= 4 and abs(s.seen.share) >= 0.25:
+                is_rate = s.literal and abs(abs(s.literal.accurate) - 1) < 1 / 16
+                if is_rate and (s.seen.level * unit) ** 2 > unit:
+                    found.append(self._culprit([s], abs(s.seen.share), "constant"))
+        return found
 
     def flip(self, spares_solvers: bool) -> Culprit | None:
         """The decision that most looks like a fault, of those that differ from the true ones.
@@ -216,6 +235,6 @@ class Lineup:
         return self._culprit(first, 1.0, "instability")
 
     def likeliest(self) -> Culprit:
-        """For a NaN that no line stands out for."""
+        """For a loss that nothing excuses, and that no line stands out for."""
         worst = max(self.suspects, key=lambda s: (s.kind in ("nan", "overflow"), abs(s.seen.share)))
         return self._culprit([worst], 1.0)

@@ -71,7 +71,7 @@ class Examiner:
                 found.chaos = chaos_of(case, found)
                 step("following the error to its lines", 0.55)
                 follow(case, run, found, bool(measured.differing))
-                fields |= budget_of(case.places, found)
+                fields |= budget_of(case.places, found, case.dtype)
                 step("weighing the suspects", 0.8)
                 fields |= Judge(case, found, measured.truth, bool(measured.differing)).fields()
         except OutOfTime:

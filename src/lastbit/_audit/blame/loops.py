@@ -28,6 +28,7 @@ class Growth:
     gone: int
     steps: int
     horizon: int  # the last step before it saturates
+    is_steady: bool  # rather than in bursts
     blows_up: bool  # whether the program's values outgrow the true ones
     error: float  # relative, at the end
 
@@ -46,21 +47,29 @@ def _growth(
     node: Node, steps: list[int], gaps: Sequence[float], sizes: Sequence[float], unit: float
 ) -> Growth | None:
     """Over the last three quarters of its way, rounding's error grows at most 16 times, as the
-    square of the steps. This one must grow far more, and in both halves of that."""
+    square of the steps. A steady growth is far more, and shows in both halves of that."""
     # Relative to the largest size so far, as a residual that shrinks is no loss.
-    errors = list(itertools.accumulate(map(ratio, gaps, itertools.accumulate(sizes, max)), max))
+    relative = list(map(ratio, gaps, itertools.accumulate(sizes, max)))
+    errors = list(itertools.accumulate(relative, max))
+    if max(relative[-max(len(steps) // 8, 1) :]) < min(errors[-1], 1.0) / 30:
+        return None  # it went away again, as in a Krylov method
     end = min(bisect.bisect_left(errors, _SATURATED), len(steps) - 1)
     points = [max(bisect.bisect_right(steps, steps[end] * part) - 1, 0) for part in (1 / 4, 5 / 8)]
     early, middle, late = (min(max(errors[i], unit / 4), 1.0) for i in (*points, end))
-    if late < early * min(100, unit**-0.5) or min(middle / early, late / middle) < 2.5:
-        return None
+    is_steady = late >= early * min(100, unit**-0.5) and min(middle / early, late / middle) >= 2.5
+    if not is_steady:  # chaos may come in bursts, so then the whole way counts
+        floored = [min(max(error, unit), 1.0) for error in errors[: end + 1]]
+        jump = max((b / a for a, b in itertools.pairwise(floored)), default=1.0)
+        points[0], early = 0, floored[0]
+        if late < early * max(jump, 10.0) * unit**-0.5 or late < _SATURATED / 10:
+            return None
     steps_per_digit = (steps[end] - steps[points[0]]) / math.log10(late / early)
     gone = round(steps[end] - steps_per_digit * math.log10(late))
     if (last := bisect.bisect_left(errors, 1 / 3)) < len(steps):
         gone = steps[last]
     horizon = steps[max(end - 1, 0)] if late >= _SATURATED else steps[-1]
     blows_up = any(_BLOWN_UP < error < math.inf for error in errors)
-    return Growth(node, steps_per_digit, gone, steps[-1], horizon, blows_up, min(errors[-1], 1.0))
+    return Growth(node, steps_per_digit, gone, steps[-1], horizon, is_steady, blows_up, min(errors[-1], 1.0))
 
 
 def sites_in(node: Node) -> set[int]:

@@ -51,7 +51,7 @@ def sites_to_widen(case: Case, found: Attribution, culprit: Culprit) -> frozense
 def gap_with(case: Case, sites: Iterable[int], mode: Mode, others: Mode) -> Gap:
     modes = np.full(len(case.places.nodes), others, np.int8)
     modes[list(sites)] = mode
-    return case.gap(case.replay(Replay.switching(case.words, modes, Mode.TRACED)), rounded=True)
+    return case.gap(case.replay(Replay.fixed(case.words, modes)), rounded=True)
 
 
 def contraction(case: Case, found: Attribution, lineup: Lineup) -> Culprit:

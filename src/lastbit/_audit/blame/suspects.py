@@ -85,6 +85,13 @@ class Suspect:
         return abs(self.seen.share) > abs(self.seen.magnified or self.seen.flow) / 2
 
     @property
+    def loss(self) -> float:
+        """The share of the error that it magnifies, or makes by leaving the dtype's range."""
+        is_notable = abs(self.seen.share) > 0.1 and not self.seen.magnified
+        is_outside = is_notable and self.kind in ("overflow", "underflow")
+        return self.seen.share if is_outside else self.seen.magnified
+
+    @property
     def is_written_cast(self) -> bool:
         """A narrowing cast, other than the one with which JAX ends a sum of 16-bit floats."""
         if self.site.name == "iota":

@@ -25,6 +25,7 @@ SHORT = 0.5  # digits short of the working dtype, from which a result may be fau
 _MOST = 0.5  # of the error
 _ILL = 1.5  # digits that rounding the inputs must cost, for a problem to be ill-conditioned
 _AS_MUCH = 10**0.5
+_GRAVE = 3.5  # digits
 _WORTH_A_REMARK = 2e9  # the work up to which a run is made only to choose the reason
 
 
@@ -86,7 +87,14 @@ class Judge:
             culprit = contraction(case, found, lineup)
             if culprit.is_firm or self._short >= _ILL:
                 return self._unexcused([culprit]), ""
-        return self._unexcused(lineup.losses()), ""
+        return self._unexcused(lineup.losses()) or self._unexplained(), ""
+
+    def _unexplained(self) -> Sequence[Culprit]:
+        """Most of the digits of a well-conditioned problem do not go to ordinary rounding."""
+        is_grave = self._short >= max(_GRAVE, self._digits) and not self._case.solvers
+        if is_grave and self._lineup.suspects and not self._is_like_inputs(10**_GRAVE):
+            return [self._lineup.likeliest()]
+        return ()
 
     def _for_a_nan(self) -> Sequence[Culprit]:
         case, found, lineup = self._case, self._found, self._lineup
@@ -94,7 +102,7 @@ class Judge:
             return ()
         if found.traced.largest < 1:
             return [contraction(case, found, lineup)]
-        if growth := next((g for g in found.growths if g.blows_up), None):
+        if growth := next((g for g in found.growths if g.is_steady and g.blows_up), None):
             return self._unstable(growth)
         flip = lineup.flip(spares_solvers=False) if found.decided.largest >= 1 else None
         return [flip] if flip else lineup.losses() or [lineup.likeliest()]
@@ -161,7 +169,8 @@ class Judge:
     def _growth(self) -> Growth | None:
         """That of a loop whose error is about the result's."""
         error = min(self._found.level * self._case.unit, 1.0)
-        return next((g for g in self._found.growths if error / 100 <= g.error <= 100 * error), None)
+        steady = (growth for growth in self._found.growths if growth.is_steady)
+        return next((g for g in steady if error / 100 <= g.error <= 100 * error), None)
 
     def _unstable(self, growth: Growth) -> Sequence[Culprit]:
         return [replace(self._lineup.instability(growth), remark=reasons.instability(growth))]

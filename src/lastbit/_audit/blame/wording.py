@@ -26,7 +26,7 @@ def detail(kind: str, suspect: Suspect) -> str:
         outcome = "the loop's trip count" if loop else "the index or branch taken"
         return f"Rounding changes the result of `{name}`, and so {outcome}."
     if kind == "accumulation" and name in ADDITIONS:
-        is_small = suspect.seen.addend < 64 * suspect.unit
+        is_small = 0 < suspect.seen.addend < 64 * suspect.unit
         absorbed = " The steps are so small that much of each is absorbed." * is_small
         return f"Each of many additions rounds to {dtype}, and the errors add up.{absorbed}"
     if kind == "cancellation" and name not in SUMS | ADDITIONS:
