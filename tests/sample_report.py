@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from lastbit._audit.findings import Diagnosis, Element, Finding, Location, Loop, Tensor
+from lastbit._audit.findings import Diagnosis, Element, Finding, Line, Location, Loop, Scope, Tensor
 from lastbit._audit.report import Output, Report
 
 SOURCE = (
@@ -35,6 +35,10 @@ FINDING = Finding(
     operands=(Element(1000000.5, 1000000.53125), Element(1e6, 1e6)),
     result=Element(math.nan, 0.53125),
     fed_by=(at(2), at(3)),
+    scope="layer_1/norm",
+    stack=(at(2), at(4, 19, 43)),
+    iteration=7,
+    digits_if_fixed=6.5,
 )
 DIAGNOSIS = Diagnosis(
     reference="float64",
@@ -49,6 +53,16 @@ DIAGNOSIS = Diagnosis(
     ),
     loops=(Loop(at(2), (1, 2, 4, 64), (0.0, 0.1, 0.4, 1.2)),),
     sources={"model.py": SOURCE},
+    verdict="faulty",
+    reason="Most of the error comes from model.py:4.",
+    lines=(Line("model.py", 3, SOURCE[2].strip(), 0.75), Line("model.py", 2, "", 0.25)),
+    scopes=(
+        Scope("layer_0/norm", 0.02, 6.9),
+        Scope("layer_1/norm", 0.979, 1.25),
+        Scope("head", 0.001, 1.25),
+    ),
+    metric_name="kl",
+    metric=0.25,
 )
 OUTPUT = Output(
     path="",
@@ -81,7 +95,14 @@ def saying(words):
     """A report in which everything that a user can name holds `words`."""
     location = Location(words, 1, words, words, 0, 1, len(words))
     finding = dataclasses.replace(
-        FINDING, location=location, library=location, fed_by=(location,), detail=words, advice=words
+        FINDING,
+        location=location,
+        library=location,
+        fed_by=(location,),
+        detail=words,
+        advice=words,
+        scope=words,
+        stack=(location,) * 2,
     )
     return sample(
         name=words,
@@ -92,4 +113,7 @@ def saying(words):
         tensors=(Tensor(location, words, "float32", (), False, 1.0, 1.0, 2.0),),
         loops=(Loop(location, (1,), (1.0,)),),
         sources={words: (words,)},
+        reason=words,
+        lines=(Line(words, 1, words, 1.0),),
+        metric_name=words,
     )

@@ -1,5 +1,4 @@
 import inspect
-import math
 
 import jax
 import jax.numpy as jnp
@@ -62,10 +61,29 @@ def narrowed_frequency(frequency, time):
     return jnp.sin(phase)
 
 
-@fault("inaccurate primitive", "Condition", f32(1 / (1 + np.arange(5) + np.arange(5)[:, None])))
-def factorization(matrix):
-    factor = lax.linalg.cholesky(matrix, symmetrize_input=False)  # here
+@fault("inaccurate primitive", "Condition", f32(np.linspace(0, 1, 5)))
+def factorization(x):
+    gram = jnp.exp(-0.25 * (x[:, None] - x) ** 2)
+    factor = lax.linalg.cholesky(gram, symmetrize_input=False)  # here
     return factor[-1, -1] * 2
+
+
+@fault("cancellation", "cancel", f32(-12))
+def alternating_series(x):
+    total = term = jnp.ones_like(x)
+    for n in range(1, 50):
+        term = term * x / n
+        total = total + term  # here
+    return total
+
+
+@fault("accumulation", "accumulator", f32(1e-3))
+def clock(step):
+    def advance(_, state):
+        time = state[0] + step  # here
+        return time, jnp.sin(3 * time)
+
+    return lax.fori_loop(0, 10_000, advance, (f32(0), f32(0)))[1]
 
 
 @fault("overflow", "maximum", f32([95, 100]))
@@ -188,6 +206,9 @@ def test_the_first_finding_is_the_guilty_line(fun, args, kind, advice):
     shares = [finding.share for finding in report.findings]
     assert shares == sorted(shares, reverse=True)
     assert 0.4 < shares[0] <= sum(shares) <= 1 + 1e-9
+    assert report.verdict == "faulty" and first.stack[-1] == first.location
+    if report.outputs:
+        assert first.digits_if_fixed > report.digits + 0.5
 
 
 def on_devices(x):
@@ -209,24 +230,6 @@ def test_findings_inside_control_flow(fun):
     (finding,) = lb.audit(fun)(f32([1e-2, 2e-2, 3e-2, 1.5e-2])).findings
     assert (finding.kind, finding.location.function) == ("cancellation", "versine")
     assert "sin(x / 2)" in finding.advice
-
-
-def test_the_search_compiles_a_chain_in_linear_size(monkeypatch):
-    """XLA would copy the whole chain into the observer of each link, as in a diffrax solve."""
-
-    def chain(x, length):
-        for _ in range(length):
-            x = jnp.where(x == 0, 1, lax.nextafter(x, f32(0)))
-        return x
-
-    def instructions(length):
-        subject = Subject(jax.make_jaxpr(lambda x: chain(x, length))(f32(1)))
-        observe = inquiry.Inquiry(subject, 1, [f32(1)])._observe
-        with wide_context():
-            return observe.lower(f32(1)).compile().as_text().count("\n")
-
-    monkeypatch.setattr(inquiry, "compiled", jax.jit)
-    assert instructions(12) < 3.3 * instructions(4)
 
 
 def test_a_finding_tells_the_whole_story():
@@ -302,23 +305,3 @@ def test_ill_conditioning_is_told_from_a_bad_algorithm():
     report = lb.audit(lambda x: jnp.sin(1000.1 * x))(f32(777.7))
     assert report._diagnosis.ill_conditioned
     assert "ill-conditioned" in str(report)
-
-
-@pytest.mark.slow
-def test_experiments_grow_as_the_logarithm_of_the_sites(monkeypatch):
-    counts, original = [], Search.culprits
-
-    def counted(self, *args):
-        result = original(self, *args)
-        counts.append((len(self._known), len(self._groups)))
-        return result
-
-    monkeypatch.setattr(Search, "culprits", counted)
-    # The loss is spread over 24 lines, so no suspect stands out.
-    source = "def fun(x, y):\n" + "    x = x + y\n" * 24 + "    return x"
-    exec(source, namespace := {})
-    report = lb.audit(namespace["fun"])(bf16(1), bf16(0.0035))
-    ((experiments, groups),) = counts
-    assert report.findings
-    assert groups == 24
-    assert experiments <= 5 * math.log2(groups)

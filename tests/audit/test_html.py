@@ -13,7 +13,7 @@ from html.parser import HTMLParser
 import pytest
 
 from lastbit._audit import charts
-from lastbit._audit.findings import Diagnosis, Location, Loop, Tensor
+from lastbit._audit.findings import Diagnosis, Location, Loop, Scope, Tensor
 from sample_report import OUTPUT, at, located, sample, saying
 
 MARKUP = "</title></style><script>alert(1)</script>\"'><img src=x onerror=alert(1)>{{7*7}}&lt;"
@@ -152,3 +152,11 @@ def test_in_a_browser(tmp_path):
     assert seen["marks"] == ["total / x.size - mean**2", words]
     assert len(set(seen["colours"][:3])) == 3
     assert seen["bars"][:4] == pytest.approx([120, 60, 0, 18], abs=1) and seen["curve"] > 200
+
+
+def test_many_scopes_stay_text_in_a_tree_of_bounded_size():
+    name = '<img src=x onerror="alert(1)">'
+    scopes = tuple(Scope(f"{name}_{i // 4}/{name}_{i % 4}", 1 / 4000, 2.0) for i in range(4000))
+    page = sample(scopes=scopes).to_html()
+    assert "<img" not in page and "&lt;img" in page
+    assert len(page) < 100_000 and "smaller than these: 4850." in page

@@ -109,6 +109,8 @@ def test_a_report_of_version_1_still_opens():
     )
     assert (finding.file, finding.line, finding.kind) == ("model.py", 4, "cancellation")
     assert math.isnan(finding.result.value)
+    assert (report.verdict, report.metric, report.lines, report.args) == ("unknown", None, [], None)
+    assert (finding.scope, finding.stack, finding.iteration) == ("", (), None)
     assert bits(report.value["y"]) == bits(jnp.bfloat16([1.5, math.inf]))
     pair, key, state, node = report.accurate["rest"]
     assert (float(pair.hi), float(pair.lo)) == (1, 2.0**-40)

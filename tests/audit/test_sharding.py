@@ -2,19 +2,18 @@
 
 import dataclasses
 import json
-import re
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax._src.array import ArrayImpl
 from jax.sharding import AxisType, NamedSharding
 
 import lastbit as lb
-from lastbit._audit import experiment, referee
-from lastbit._audit.blame import inquiry
 from lastbit._audit.findings import Placement
+from lastbit._engine import cache
 from sample_report import sample
 
 ROWS = 4 * 97  # a size that nothing else in a program has
@@ -42,41 +41,30 @@ def assert_placed_alike(found, expected):
             assert jax.typeof(x).sharding == jax.typeof(model).sharding
 
 
-def holds_all_rows(text):
-    return re.search(rf"[\[,]({ROWS}|{3 * ROWS})[\],]", text)
-
-
 @pytest.mark.slow_except("Auto")  # test_processes.py has an explicit mesh
 @kinds
 def test_an_audit_keeps_shardings_and_gathers_no_input(kind, monkeypatch):
-    programs = {}
+    made, fetched, call, fetch = [], [], cache._Entry.__call__, ArrayImpl._value.fget
 
-    def recorded(fun):
-        jitted = jax.jit(fun)
+    def recorded(*args):
+        made.extend(results := call(*args))
+        return results
 
-        def call(*args):
-            with experiment.wide_context():
-                if fun not in programs:
-                    programs[fun] = jitted.lower(*args).compile().as_text()
-                return jitted(*args)
-
-        return call
-
-    for module in (referee, inquiry):
-        monkeypatch.setattr(module, "compiled", recorded)
+    monkeypatch.setattr(cache._Entry, "__call__", recorded)
+    monkeypatch.setattr(ArrayImpl, "_value", property(lambda x: fetched.append(x.size) or fetch(x)))
     mesh = mesh_of(kind)
     x = spread(DATA, mesh)
     report = lb.audit(absorbing)(x)
+    assert 0 < max(fetched) < ROWS
     expected = jax.jit(absorbing)(x)
     assert_placed_alike(report.value, expected)
     assert [a.sharding for a in report.accurate] == [a.sharding for a in expected]
     np.testing.assert_array_equal(report.accurate[0], DATA)
     assert report.findings[0].kind == "cancellation"
     assert report.devices == tuple(map(str, jax.devices()[2:6]))
-    assert len(programs) == 3
-    for text in programs.values():
-        assert f"[{ROWS // 4},3]" in text
-        assert not holds_all_rows(text)
+    spread_out = [y for y in made if isinstance(y, jax.Array) and ROWS in y.shape]
+    assert len(spread_out) > 20
+    assert all(ROWS not in y.addressable_shards[0].data.shape for y in spread_out)
 
 
 @kinds

@@ -10,11 +10,13 @@ import time
 import pytest
 
 from lastbit._audit import progress, text
-from lastbit._audit.findings import Location
+from lastbit._audit.findings import Location, Scope
 from sample_report import OUTPUT, located, sample, saying
 
 EXPECTED = """\
-spread: 1.2 of 7.2 digits correct in float32
+spread: 1.2 of 7.2 digits correct in float32. Verdict: faulty.
+Most of the error comes from model.py:4.
+Mean KL divergence from the reference: 0.25
 
 1. cancellation at model.py:4 in spread: 97% of the error, backward pass
    2 |     total, _ = lax.scan(add, 0.0, x * x)
@@ -29,7 +31,18 @@ spread: 1.2 of 7.2 digits correct in float32
    inside    flax/norm.py:7 in subtract  return a - b
    fed by    model.py:2  total, _ = lax.scan(add, 0.0, x * x)
              model.py:3  mean = jnp.mean(x)
+   worst     in layer_1/norm, at iteration 7 of the loop
+   called at model.py:2 in spread
+   if fixed  the result has 6.5 digits
    advice    Subtract the mean before squaring.
+
+layer    share  digits handed on
+layer_0  2%     6.9
+layer_1  98%    1.2
+head     <1%    1.2
+
+steps of the loop at model.py:2  1    64
+digits lost by then              0.0  1.2
 
 output  dtype    digits      elementwise  abs error  rel error  ulps
 result  float32  1.2 of 7.2  0.0          3.1e-02    inf        5.2e+05
@@ -83,13 +96,21 @@ def test_the_repair_call_is_python(name, fun):
 
 
 def test_a_repair_is_offered_only_where_it_can_help():
-    assert "To repair it" in str(sample(findings=()))
+    assert "To repair it" in str(sample(findings=(), verdict=""))
     for report in (
-        sample(outputs=(dataclasses.replace(OUTPUT, digits=7.0),), findings=()),
+        sample(findings=(), verdict="expected"),
+        sample(outputs=(dataclasses.replace(OUTPUT, digits=7.0),), findings=(), verdict=""),
         sample(outputs=(dataclasses.replace(OUTPUT, _words=2),)),
         sample(doubt="It did not settle."),
     ):
         assert "repair" not in str(report) + report.to_html()
+
+
+def test_a_healthy_report_gives_the_budget_and_a_short_table_of_many_layers():
+    scopes = tuple(Scope(f"model/layer_{i}/mlp", (1 + (i == 17)) / 101, 2.0) for i in range(100))
+    printed = str(sample(findings=(), verdict="expected", scopes=scopes))
+    assert "model.py:3  75%    mean = jnp.mean(x)" in printed
+    assert "model/layer_17  2%" in printed and "92 others       91%" in printed
 
 
 def test_doubt_comes_first():

@@ -18,6 +18,8 @@ def cancel(x, y): return x + y - x
 def corner(x): return x[0, 1] + x[1, 0] - x[0, 1]
 def nested(state): return cancel(state["big"]["x"], state["y"])
 def ratio(i): return 1 / (i - (2**40 - 4))
+def parts(x, y): return {"good": (x * 2, y), "bad": x + y - x}
+def gap(value, reference): return abs(value - reference).max()
 def fails(x): raise RuntimeError("\\x1b[2Jno\\nsecond line")
 if __name__ == "__main__": raise SystemExit("imported as a script")
 """
@@ -29,6 +31,30 @@ def audit(lastbit):
     np.save("big.npy", np.float32([1e8]))
     np.save("one.npy", np.float32([1]))
     return lambda line: lastbit(f"audit {line}")
+
+
+def test_a_metric_and_a_part_of_the_result(audit):
+    line = "model.py:parts big.npy one.npy"
+    assert "Verdict: accurate" in audit(f"{line} --outputs good")[1]
+    for path in ("bad", "\"result['bad']\""):
+        status, out, _ = audit(f"{line} --outputs {path} --metric model.py:gap --seconds 600")
+        assert status == 0 and "\ngap: 1\n" in out and " --outputs " in out.splitlines()[-1]
+    assert "square error: 5e-09" in audit(f"{line} --outputs good.0,bad --metric rms")[1]
+    assert audit(f"{line} --seconds 0 --min-digits 1")[0] == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--metric mse", "Use kl, top1, rms, or FILE.py:FUNCTION"),
+        ("--outputs god", "no 'god'. The choices are bad, good.0, good.1."),
+        ("--metric model.py:cancel", "Cannot audit parts"),
+        ("--metric rms --sweep float32", "does not go with --sweep"),
+    ],
+)
+def test_a_wrong_measure_is_named(audit, options, message):
+    status, _, err = audit(f"model.py:parts big.npy one.npy {options}")
+    assert status == 2 and message in err and err.count("\n") == 1
 
 
 def test_the_report_and_the_threshold(audit):

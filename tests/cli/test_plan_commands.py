@@ -39,6 +39,13 @@ def follow(out):
     return names
 
 
+def test_a_plan_for_a_metric(command):
+    line = "repair model.py:cancel big.npy one.npy --metric rms"
+    status, out, _ = command(f"{line} --tolerance 1e-3")
+    assert status == 0 and "rms: 1 -> 0, for a tolerance of 0.001" in out
+    assert "go together" in command(line)[2]
+
+
 def test_from_an_audit_to_a_repaired_function(command):
     np.save("it's, big.npy", BIG)
     np.save("-1.npy", ONE)

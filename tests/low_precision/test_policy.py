@@ -177,7 +177,7 @@ def test_a_loop_saves_narrow_factors_and_gives_the_same_gradient(dtype):
 
 
 @pytest.mark.parametrize("is_differentiated", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_an_audit_blames_a_line_inside_a_policy(is_differentiated):
+def test_an_audit_follows_the_error_into_a_policy(is_differentiated):
     def model(x, w):
         x = jnp.tanh(x)
         y = x @ w
@@ -185,8 +185,20 @@ def test_an_audit_blames_a_line_inside_a_policy(is_differentiated):
 
     fun = lb.with_policy(model, lb.Policy(compute="bfloat16"))
     report = lb.audit(jax.grad(fun) if is_differentiated else fun)(A, B)
-    found = {(finding.source, finding.kind, finding.dtype) for finding in report.findings}
-    assert found == {("y = x @ w", "narrowing cast", "bfloat16")}
+    assert report.lines[0].source == "y = x @ w" and report.lines[0].share > 0.99
+    assert report.verdict == "expected" and "rounding in bfloat16" in str(report)
+
+
+def test_an_audit_blames_a_narrow_product_in_wide_work():
+    def model(x, w):
+        with jax.named_scope("small"):
+            y = x[:1] @ w
+        return y + 1e-3 * (x @ w @ w.T @ w)[:1]
+
+    fun = lb.with_policy(model, lb.Policy(compute="bfloat16", scope="small"))
+    (finding,) = lb.audit(fun)(A, B).findings
+    assert (finding.source, finding.kind) == ("y = x[:1] @ w", "narrowing cast")
+    assert (finding.dtype, finding.scope) == ("bfloat16", "small")
 
 
 @pytest.mark.slow

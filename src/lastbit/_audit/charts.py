@@ -143,7 +143,8 @@ def depth(layers: Sequence[Branch]) -> Depth | None:
     every = math.ceil(len(groups) / _MOST_LABELS)
     columns = [
         Column(
-            f"{' to '.join(dict.fromkeys((group[0].path, group[-1].path)))}: {share:.1%}, {d:.1f} digits",
+            " to ".join(dict.fromkeys((group[0].path, group[-1].path)))
+            + f": {share:.1%}, {d:.1f} digits",
             group[0].name[-14:] if i % every == every // 2 else "",
             round(100 * share / tallest, 1),
         )

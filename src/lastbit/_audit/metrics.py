@@ -81,7 +81,7 @@ class Metric:
             )
 
     def __call__(self, tree: Any, values: Sequence[Any], references: Sequence[Any]) -> float:
-        """Each of `values` and `references` is the words of one leaf of `tree`. NaN counts as inf."""
+        """Each of `values` and `references` is the words of a leaf of `tree`. NaN counts as inf."""
         with wide_context():
             if isinstance(self.given, str):
                 found = self._built_in(self.given, values, references)

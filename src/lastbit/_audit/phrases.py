@@ -46,7 +46,8 @@ def warning(report: Report) -> str:
     doubt = report._diagnosis.doubt
     if report.verdict == "expected":  # chaos, which was seen while the reference still held
         return f"The true result is not known, so `accurate` is not trusted. {doubt}"
-    return f"The reference is not trusted, so the verdict is unknown and every figure may be wrong. {doubt}"
+    unknown = "so the verdict is unknown and every figure may be wrong"
+    return f"The reference is not trusted, {unknown}. {doubt}"
 
 
 def headline(report: Report) -> str:
@@ -100,7 +101,7 @@ def grade(report: Report) -> str:
 
 
 def needs_repair(report: Report, is_wanted: bool = False) -> bool:
-    """Whether digits are lost that need not be, or that are wanted, in a call that `repair` can take."""
+    """Whether a call that `repair` can take loses digits needlessly, or some that are wanted."""
     possible = report.trusted and all(output._words == 1 for output in report.outputs)
     return possible and report.verdict != "accurate" and (is_wanted or report.verdict != "expected")
 
@@ -157,7 +158,10 @@ def loop_table(report: Report) -> Table:
     loop = max(loops, key=lambda loop: max(loop.digits_lost))
     wanted = (loop.steps[-1] * i / (_MOST_MOMENTS - 1) for i in range(_MOST_MOMENTS))
     places = sorted({min(bisect.bisect_left(loop.steps, n), len(loop.steps) - 1) for n in wanted})
-    header = [f"steps of the loop at {place(loop.location)}", *(f"{loop.steps[i]:,}" for i in places)]
+    header = [
+        f"steps of the loop at {place(loop.location)}",
+        *(f"{loop.steps[i]:,}" for i in places),
+    ]
     return header, [["digits lost by then", *(f"{loop.digits_lost[i]:.1f}" for i in places)]]
 
 

@@ -93,6 +93,7 @@ class Program:
     def _measure(self, call: Call, words: list[list[Any]], options: Options) -> Measured:
         """`words` are those of each result."""
         referee, graph, shadow, known = self._referee, self._subject.graph, None, None
+        graph.spread_like(call.arrays)
         # Where no float decides anything, the shadow run's true half is the reference.
         is_one_pass = options.blame and not (
             referee.is_huge or call.deadline.is_set or graph.decides

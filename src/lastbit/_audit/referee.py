@@ -233,7 +233,7 @@ def _tolerances(result: Result, words: int) -> tuple[float, float]:
 def _movement(
     xp: Any, exact: Any, moved: Any, *, result: Result, words: int, by_element: bool, is_wider: bool
 ) -> Any:
-    """The largest estimated error and size, and the most that an element passes its tolerance by."""
+    """The largest estimated error and size, and the largest excess over a tolerance."""
     exact, moved = reference_terms(exact, xp), reference_terms(moved, xp)
     errors, sizes = distance(exact, moved, xp) / _EXAGGERATION, sizes_of(exact, xp)
     if xp is not np or not np.isfinite(errors).all():

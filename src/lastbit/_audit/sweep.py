@@ -131,7 +131,7 @@ def _gap(a: Terms, b: Terms) -> float:
 
 
 def _is_float(x: Any) -> bool:
-    return is_inexact(getattr(x, "dtype", type(x)))
+    return is_inexact(x.dtype) if hasattr(x, "dtype") else isinstance(x, float | complex)
 
 
 def _rounded(inputs: Sequence[Any], dtype: np.dtype) -> list[Any]:

@@ -65,7 +65,10 @@ def findings(report: Report, name: str) -> Styled:
     if not report.trusted:
         out.add((phrases.warning(report), ALARM))
     out.add((name, "bold"), (phrases.headline(report), _COLOURS[phrases.grade(report)]))
-    for line in (*_wrapped(phrases.reason(report), _WIDTH), *_wrapped(phrases.metric(report), _WIDTH)):
+    for line in (
+        *_wrapped(phrases.reason(report), _WIDTH),
+        *_wrapped(phrases.metric(report), _WIDTH),
+    ):
         out.add(line)
     for rank, finding in enumerate(report.findings, 1):
         out.add()

@@ -180,7 +180,9 @@ def tune(
 ) -> None:
     """Find the most to narrow so that a function keeps its digits."""
     if digits is None and metric is None:
-        raise InputError("tune needs --digits D, the correct digits that the result must keep, or --metric.")
+        raise InputError(
+            "tune needs --digits D, the correct digits that the result must keep, or --metric."
+        )
     measure = Measure(metric, outputs or [], elementwise)
     request = Request(
         target, inputs or [], sample or [], digits, measure, tolerance, seconds, dtype, json, html

@@ -32,7 +32,7 @@ class Measure:
 
     def keywords(self) -> dict[str, Any]:
         """For `audit`, `repair` and `tune`."""
-        metric = load_function(self.metric) if ":" in (self.metric or "") else self.metric
+        metric = load_function(self.metric) if self.metric and ":" in self.metric else self.metric
         outputs = _picker(self.outputs) if self.outputs else None
         return {"metric": metric, "outputs": outputs, "elementwise": self.elementwise}
 

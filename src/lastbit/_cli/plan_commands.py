@@ -42,7 +42,9 @@ class Request:
 
     def __post_init__(self) -> None:
         if (self.measure.metric is None) != (self.tolerance is None):
-            raise InputError("--metric and --tolerance go together, as in --metric kl --tolerance 1e-3.")
+            raise InputError(
+                "--metric and --tolerance go together, as in --metric kl --tolerance 1e-3."
+            )
 
     @property
     def calls(self) -> list[Sequence[str]]:
@@ -113,7 +115,11 @@ def _search(
     samples = [Sample(*call) for call in others]
     turned_on = x64 and not jax.enable_x64.value
     with jax.enable_x64(x64):
-        wish = {"digits": request.digits, "tolerance": request.tolerance, **request.measure.keywords()}
+        wish = {
+            "digits": request.digits,
+            "tolerance": request.tolerance,
+            **request.measure.keywords(),
+        }
         find = search(fun, samples=samples, seconds=request.seconds, **wish)
         try:
             return find(*args, **kwargs), "", turned_on

@@ -1,41 +1,22 @@
-"""A jaxpr as flat blocks of nodes on numbered slots. Only loops and branches hold other blocks."""
+"""A program as flat blocks of nodes on numbered slots. Only loops and branches hold others."""
 
 import enum
 import functools
-import math
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import jax
-import numpy as np
-from jax import lax
-from jax.extend.core import Literal
-
 from lastbit import _compat
-from lastbit._engine.cache import LARGE, Devices, Kernel
-from lastbit._engine.values import Pair, wide_dtype
-from lastbit._interpreter import movement
-from lastbit._interpreter.arithmetic import Call, Run, has_float_dtype
-from lastbit._interpreter.control import CONTROL, inlined_body
-from lastbit._interpreter.expansion import expansion
+from lastbit._engine.cache import Kernel
+from lastbit._engine.values import Pair
+from lastbit._interpreter.arithmetic import has_float_dtype
 from lastbit._interpreter.sites import Site, work
 from lastbit._interpreter.walk import (
     CALLBACKS,
-    CARRIER_NAME,
-    interpret,
-    is_check,
     is_sampler,
-    observable_body,
 )
-from lastbit._transforms.native import is_float_cast
-from lastbit._transforms.reference import Reference
-from lastbit._transforms.rules.jax_constants import callers_of, restored
-from lastbit._transforms.rules.table import USER_RULES
 
 _SEGMENT = 1 << 22  # elements, which the adjoint computes again and holds at once
-_LIKELY_TRIPS = 8  # of a while loop, for estimates of cost
 
 
 class Kind(enum.Enum):
@@ -86,6 +67,11 @@ class Node:
         return self.kind is Kind.COMPUTE and not _compat.is_elementwise(self.site.equation)
 
     @functools.cached_property
+    def inner_sites(self) -> list[int]:
+        """The numbers of the sites in a loop or a branch."""
+        return sorted({node.number for block in self.blocks for node in block.every_node()} - {-1})
+
+    @functools.cached_property
     def blocks(self) -> list["Block"]:
         return list(filter(None, (self.loop.test, self.loop.body) if self.loop else self.branches))
 
@@ -127,27 +113,6 @@ class Block:
         return self
 
 
-@dataclass(frozen=True)
-class _Deferred:
-    """A large move or cast of an input. It is made anew for each reader, and so is soon freed."""
-
-    emit: Callable[[], int]
-    transposes: Any = None  # the matrix, if it is no more than a matrix's transpose
-
-
-@dataclass(frozen=True)
-class _Place:
-    block: Block
-    inputs: int
-    runs: int
-    devices: Devices | None
-
-
-@functools.lru_cache(maxsize=8192)
-def _shared_token(key: Any) -> object:
-    return object()
-
-
 def is_input(site: Site) -> bool:
     """Callbacks and samplers give the reference what they give the program."""
     return site.name in CALLBACKS or is_sampler(site)
@@ -156,265 +121,3 @@ def is_input(site: Site) -> bool:
 def callers(site: Site) -> Iterator[Site]:
     while site.caller is not None:
         yield (site := site.caller)
-
-
-class Graph:
-    """The blocks of one jaxpr, and the sites that compute, by their numbers.
-
-    Unless it `is_checked`, it leaves out the branches that raise the program's own errors.
-    """
-
-    def __init__(
-        self, jaxpr: _compat.Jaxpr, x64: bool, expansions: dict[int, Any], is_checked: bool
-    ) -> None:
-        self._is_checked, self.has_checks = is_checked, False
-        self._run = Run(x64, has_effects=False, expansions=expansions)
-        self._tokens: dict[Any, object] = {}
-        self._numbers: dict[Any, int] = {}
-        self._mesh = jax.sharding.get_abstract_mesh()
-        self.nodes: list[Node] = []
-        self.block = self._block(len(jaxpr.in_avals), 1, None, self._body(jaxpr, None))
-        runs: Counter[object] = Counter()
-        for node in self.block.every_node():
-            runs[node.kernel.token] += node.runs
-        for node in self.block.every_node():
-            node.kernel.runs = runs[node.kernel.token]
-        # Whether a policy or a plan may hold a value wider than its dtype.
-        self.mixes = any(s.name == CARRIER_NAME for n in self.nodes for s in callers(n.site))
-        self.work = sum(node.runs * work(node.site, once=True) for node in self.nodes)
-        self.has_loops = any(node.loop for node in self.block.every_node())
-        self.decides = not all(all(node.floats) for node in self.nodes)  # anything, by a float
-
-    def _body(self, jaxpr: Any, caller: Site | None, reads: Sequence[int] | None = None) -> Any:
-        return lambda place, slots: self._inline(
-            place, jaxpr, slots if reads is None else [slots[i] for i in reads], caller
-        )
-
-    def _block(self, inputs: int, runs: int, devices: Devices | None, fill: Any) -> Block:
-        place = _Place(Block([None] * inputs), inputs, runs, devices)
-        return place.block.close(list(map(_slot, fill(place, list(range(inputs))))))
-
-    def _inline(self, place: _Place, jaxpr: Any, inputs: list[Any], caller: Site | None) -> Any:
-        constants = zip(jaxpr.jaxpr.constvars, jaxpr.consts, strict=True)
-        slots = {variable: _constant(place, x, variable.aval) for variable, x in constants}
-        slots.update(zip(jaxpr.jaxpr.invars, inputs, strict=True))
-
-        def read(atoms: Any) -> list[Any]:
-            return [
-                _constant(place, a.val, a.aval) if isinstance(a, Literal) else slots[a]
-                for a in atoms
-            ]
-
-        for equation in jaxpr.jaxpr.eqns:
-            results = self._add(place, Site(equation, caller), read(equation.invars))
-            slots.update(zip(equation.outvars, results, strict=True))
-        return read(jaxpr.jaxpr.outvars)
-
-    def _call(self, site: Site) -> Call:
-        return Call(site, [], Reference(1), self._run, interpret)
-
-    def _add(self, place: _Place, site: Site, inputs: list[Any]) -> list[Any]:
-        """The cases are those of the interpreter's `run_site`."""
-        name, call, equation = site.name, self._call(site), site.equation
-        if (body := observable_body(equation)) is not None:
-            return self._inline(place, body, inputs, site)
-        function = _compat.jax_function_name(equation)
-        has_rule = function and call.arithmetic.rule(call, function)
-        if name == CARRIER_NAME or has_rule or is_sampler(site):
-            return self._node(place, Kind.COMPUTE, site, inputs)
-        if name in movement.IDENTITIES or name == "optimization_barrier":
-            return inputs
-        if name in CONTROL:
-            return self._control(place, site, inputs)
-        if name in CALLBACKS:
-            return self._node(place, Kind.COMPUTE, site, inputs) if site.out_avals else []
-        if not any(map(has_float_dtype, site.in_avals + site.out_avals)) or movement.moves(site):
-            return self._node(place, Kind.MOVE, site, inputs)
-        if is_float_cast(site) and site.in_avals[0].dtype == site.out_avals[0].dtype:
-            return inputs
-        if name == "dot_general" and (folded := _without_transposes(site, inputs)):
-            return self._inline(place, *folded, site)
-        if not call.arithmetic.rule(call, None) and (definition := expansion(call)):
-            return self._inline(place, definition, inputs, site)
-        return self._node(place, Kind.COMPUTE, site, inputs)
-
-    def _control(self, place: _Place, site: Site, inputs: list[Any]) -> list[Any]:
-        name, params, count = site.name, site.params, len(inputs)
-        if (body := inlined_body(site.equation)) is not None:
-            return self._inline(place, body, inputs, site)
-        if name == "custom_linear_solve":
-            lengths = params["const_lengths"]
-            solve = inputs[sum(lengths[:2]) : sum(lengths[:3])] + inputs[sum(lengths) :]
-            return self._inline(place, params["jaxprs"].solve, solve, site)
-        if name == "shard_map" and place.devices is None:
-            return self._shard_map(place, site, inputs)
-        if name == "cond" and (platforms := params.get("branches_platforms")):
-            rows = zip(platforms, params["branches"], strict=True)
-            chosen = next(b for names, b in rows if not names or _compat.is_platform(names))
-            return self._inline(place, chosen, inputs[1:], site)
-        if name == "cond" and (passing := _passing_branch(site)):
-            self.has_checks = True
-            if not self._is_checked:
-                return self._inline(place, passing, inputs[1:], site)
-        if name == "cond":
-            fills = (self._body(branch, site) for branch in params["branches"])
-            branches = [self._block(count - 1, place.runs, place.devices, fill) for fill in fills]
-            return self._node(place, Kind.BRANCH, site, inputs, branches=branches)
-        if name == "scan":
-            runs, length = place.runs * params["length"], params["length"]
-            body = self._block(count, runs, place.devices, self._body(params["jaxpr"], site))
-            loop = Loop(body, None, *_compat.scan_counts(params), length, params["reverse"])
-            return self._node(place, Kind.LOOP, site, inputs, loop=loop)
-        if name == "while":
-            return self._node(place, Kind.LOOP, site, inputs, loop=self._while(place, site, count))
-        return self._node(place, Kind.COMPUTE, site, inputs)
-
-    def _while(self, place: _Place, site: Site, count: int) -> Loop:
-        params = site.params
-        first, constants = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
-        test = self._body(params["cond_jaxpr"], site, [*range(first), *range(constants, count)])
-        body = self._body(params["body_jaxpr"], site, range(first, count))
-        (going,) = params["cond_jaxpr"].out_avals
-
-        def choose(which: Any, new: Any, old: Any) -> list[Any]:
-            axes = tuple(range(which.ndim))
-            return [lax.select(lax.broadcast_in_dim(which, new.shape, axes), new, old)]
-
-        def batched(place: _Place, slots: list[int]) -> list[Any]:
-            """Under vmap the test is an array, and each element stops in its own time."""
-            (which,), results = test(place, slots), []
-            rows = zip(body(place, slots), slots[constants:], site.out_avals, strict=True)
-            for new, old, aval in rows:
-                jaxpr = _compat.trace(choose, list(map(_compat.untyped, (going, aval, aval))))
-                results += self._inline(
-                    place, _compat.without_sources(jaxpr), [which, new, old], site
-                )
-            return results
-
-        runs = place.runs * _LIKELY_TRIPS
-        blocks = (
-            self._block(count, runs, place.devices, fill)
-            for fill in (batched if going.shape else body, test)
-        )
-        return Loop(next(blocks), next(blocks), constants, count - constants, None)
-
-    def _shard_map(self, place: _Place, site: Site, inputs: list[Any]) -> list[Any]:
-        params = site.params
-        axes = tuple(a for a in params["mesh"].axis_names if a in params["newly_manual_axes"])
-        devices, rows = Devices(_compat.automatic(params["mesh"]), axes), jax.P(axes)
-
-        def moved(x: Any, aval: Any, index: Any, *specs: Any) -> int:
-            move = devices.mapped(lambda x: x[index], *specs)
-            identity = _compat.trace(lambda x: [lax.copy_p.bind(x)], [_compat.untyped(aval)])
-            token = self._tokens.setdefault((devices, index, specs, aval.shape), object())
-            kernel = Kernel(token, Site(identity.eqns[0], site), self._run.x64, None, move)
-            return _append(place, Node(Kind.MOVE, kernel, [_slot(x)], [], place.runs))[0]
-
-        given = zip(inputs, site.in_avals, params["in_specs"], strict=True)
-        local = [moved(x, aval, None, spec, rows) for x, aval, spec in given]
-        inside = _Place(place.block, place.inputs, place.runs, devices)
-        results = self._inline(inside, _compat.closed(params["jaxpr"]), local, site)
-        returned = zip(results, site.out_avals, params["out_specs"], strict=True)
-        return [moved(x, aval, 0, rows, spec) for x, aval, spec in returned]
-
-    def _node(
-        self, place: _Place, kind: Kind, site: Site, inputs: list[Any], **bodies: Any
-    ) -> list[Any]:
-        kernel = Kernel(self._token(site, place.devices), site, self._run.x64, place.devices)
-
-        def emit() -> list[int]:
-            node = Node(kind, kernel, list(map(_slot, inputs)), [], place.runs, **bodies)
-            # Where devices disagree on a branch, it runs as one site.
-            if kind is Kind.COMPUTE or (kind is not Kind.MOVE and place.devices):
-                node.number = self._numbers.setdefault(site.key, len(self.nodes))
-                if node.number == len(self.nodes):
-                    self.nodes.append(node)
-            return _append(place, node)
-
-        is_unary = len(inputs) == len(site.out_avals) == 1
-        if is_unary and (kind is Kind.MOVE or is_float_cast(site)):
-            is_given = isinstance(inputs[0], _Deferred) or inputs[0] < place.inputs
-            if is_given and getattr(site.out_avals[0], "size", 0) >= LARGE // 2:
-                is_transpose = site.name == "transpose" and site.params["permutation"] == (1, 0)
-                return [_Deferred(lambda: emit()[0], inputs[0] if is_transpose else None)]
-        return emit()
-
-    def _token(self, site: Site, devices: Devices | None) -> object:
-        """Besides its parameters, a rule may read the policies around a site, and its literals."""
-        primitive, call, around = site.equation.primitive, self._call(site), list(callers(site))
-        carriers = tuple(id(s.equation) for s in around if s.name == CARRIER_NAME)
-        literals: Any = site.name == "polynomial" and "sinc" in callers_of(call)
-        if site.name in ("mul", "sub") and has_float_dtype(site.out_avals[0]):
-            literals = tuple(restored(atom, call) for atom in site.equation.invars)
-        key = (
-            primitive,
-            USER_RULES.get(primitive),
-            tuple(site.params.items()),
-            tuple((getattr(a, "shape", None), getattr(a, "dtype", None)) for a in site.in_avals),
-            (literals, carriers and (carriers, site.scopes), site.equation.ctx),
-            (any(s.name in ("scan", "while") for s in around), self._run.x64, self._mesh, devices),
-        )
-        is_shared = _compat.is_built_in(primitive) and site.name not in CONTROL and not carriers
-        try:
-            return _shared_token(key) if is_shared else self._tokens.setdefault(key, object())
-        except TypeError:  # a parameter has no hash
-            return object()
-
-
-def _passing_branch(site: Site) -> _compat.Jaxpr | None:
-    """That of equinox's `error_if`, whose other branch raises from a callback."""
-    passing, *failing = site.params["branches"]
-    raises = any(is_check(Site(e, None)) for branch in failing for e in branch.jaxpr.eqns)
-    return passing if raises and len(failing) == 1 else None
-
-
-def _slot(x: Any) -> int:
-    return x.emit() if isinstance(x, _Deferred) else x
-
-
-def _without_transposes(site: Site, inputs: list[Any]) -> tuple[Any, list[Any]] | None:
-    """A product that reads a weight matrix as it is stored, as XLA's would; and its operands."""
-    summed, batch = site.params["dimension_numbers"]
-    turned = [
-        getattr(x, "transposes", None) is not None and len(axes) == 1
-        for x, axes in zip(inputs, summed, strict=True)
-    ]
-    if not any(turned) or batch[0]:
-        return None
-    summed = tuple((1 - axes[0],) if t else axes for axes, t in zip(summed, turned, strict=True))
-    avals = [_compat.untyped(aval) for aval in site.in_avals]
-    avals = [a.update(shape=a.shape[::-1]) if t else a for a, t in zip(avals, turned, strict=True)]
-    params = site.params | {"dimension_numbers": (summed, batch), "out_sharding": None}
-    jaxpr = _product(tuple(avals), tuple(params.items()))
-    return jaxpr, [x.transposes if t else x for x, t in zip(inputs, turned, strict=True)]
-
-
-@functools.lru_cache(maxsize=256)
-def _product(avals: tuple[Any, ...], params: tuple[tuple[str, Any], ...]) -> _compat.Jaxpr:
-    return _compat.without_sources(
-        _compat.trace(lambda *xs: [lax.dot_general_p.bind(*xs, **dict(params))], avals)
-    )
-
-
-def _append(place: _Place, node: Node) -> list[int]:
-    slots, count = place.block.slots, len(node.site.out_avals)
-    node.outputs = list(range(len(slots), len(slots) + count))
-    slots += [None] * count
-    place.block.nodes.append(node)
-    return node.outputs
-
-
-def _constant(place: _Place, value: Any, aval: Any) -> int:
-    """A small float is held as the program rounds it, and as it was written."""
-    held = value
-    if isinstance(aval.dtype, np.dtype) and not (aval.shape and isinstance(value, jax.Array)):
-        with np.errstate(all="ignore"):
-            held = np.asarray(value).astype(aval.dtype, copy=False)
-            if has_float_dtype(aval) and math.prod(aval.shape) < LARGE:
-                written = _compat.as_written(value)
-                exact = np.asarray(held if written is None else written)
-                held = Pair(held, np.broadcast_to(exact, aval.shape).astype(wide_dtype(aval.dtype)))
-    if devices := place.devices:
-        held = jax.tree.map(lambda x: np.broadcast_to(x, (devices.count, *x.shape)), held)
-    place.block.slots.append(held)
-    return len(place.block.slots) - 1

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import jaxpr_as_fun
-from jax.tree_util import tree_flatten
+from jax.tree_util import tree_flatten, tree_unflatten
 
 from lastbit import _compat
 from lastbit._engine.host import host_program
@@ -28,7 +28,7 @@ _PER_CALL, _PER_ELEMENT, _TO_COMPILE, _TO_START_COMPILING = 1e-6, 8e-10, 5e-4, 0
 
 @dataclass(frozen=True)
 class Devices:
-    """The axes of a `shard_map`. A value inside it has a leading axis with a row for each device."""
+    """The axes of a `shard_map`. A value inside it has a row for each device."""
 
     mesh: Any
     axes: tuple[Any, ...]
@@ -65,6 +65,7 @@ class Kernel:
     x64: bool  # the setting that the program was traced under
     devices: Devices | None
     move: Callable[..., Any] | None = None  # of an array, in place of the site's own primitive
+    sharding: Any = None  # for a broadcast, whose operand does not say how to spread it
     runs: int = 1  # an estimate for one walk, over all the sites with this token
 
 
@@ -137,21 +138,23 @@ def cached(is_faithful: bool = False) -> Callable[[Callable[..., Any]], Callable
         def call(kernel: Kernel, *args: Any, **static: Any) -> Any:
             leaves, tree = tree_flatten(args)
             signatures = [_signature(x) for x in leaves]
-            key = (fun, kernel.token, tree, *static.values(), *signatures)
+            key = (fun, kernel.token, kernel.sharding, tree, *static.values(), *signatures)
             if (entry := _entries.get(key)) is None:
                 bound = functools.partial(fun, kernel, **static)
                 if kernel.devices:
                     bound = functools.partial(kernel.devices.on_each, bound)
-                is_local = all(len(signature) == 2 for signature in signatures)
+                is_local = kernel.sharding is None and all(
+                    len(signature) == 2 for signature in signatures
+                )
                 entry = _Entry(
-                    lambda *xs: bound(*tree.unflatten(xs)), leaves, is_local, is_faithful
+                    lambda *xs: bound(*tree_unflatten(tree, xs)), leaves, is_local, is_faithful
                 )
                 with _lock:
                     _entries[key] = entry
                     if len(_entries) > _MOST_KERNELS:
                         _entries.popitem(last=False)
             results = entry.traced(*leaves) if _compat.is_tracing() else entry(leaves, kernel.runs)
-            return entry.results.unflatten(results)
+            return tree_unflatten(entry.results, results)
 
         return call
 
@@ -178,6 +181,6 @@ def anywhere(fun: Callable[..., Any]) -> Callable[..., Any]:
         if not all(map(is_for_host, leaves)):
             return jitted(*static.items())(*args)
         with np.errstate(all="ignore"):
-            return fun(np, *tree.unflatten([np.asarray(x) for x in leaves]), **static)
+            return fun(np, *tree_unflatten(tree, [np.asarray(x) for x in leaves]), **static)
 
     return call

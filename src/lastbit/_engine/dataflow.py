@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterable, Iterator
 
-from lastbit._engine.blocks import Block, Graph, Kind, Node
+from lastbit._engine.blocks import Block, Kind, Node
+from lastbit._engine.graph import Graph
 
 Sites = frozenset[int]
 _NONE: Sites = frozenset()

@@ -100,17 +100,18 @@ def _dot(dimension_numbers: Any, **_: Any) -> Step:
 
 
 def _flushing(ufunc: Any, dtype: np.dtype) -> Step | None:
-    """XLA takes a subnormal for zero, so NumPy must not get one."""
+    """XLA takes a subnormal for zero, so NumPy must neither get nor make one."""
     if is_complex(dtype) or dtype.itemsize == 1:
         return None
     bits = np.dtype(f"uint{8 * dtype.itemsize}")
     one, least = bits.type(1), np.array(jnp.finfo(dtype).tiny).view(bits) << bits.type(1)
 
     def step(*operands: Any) -> Any:
-        for x in operands:  # without its sign; a zero wraps round to the top
+        result = ufunc(*operands)
+        for x in (*operands, result):  # without its sign; a zero wraps round to the top
             if ((x.view(bits) << one) - one).min(initial=least) < least - one:
                 raise FloatingPointError
-        return ufunc(*operands)
+        return result
 
     return step
 

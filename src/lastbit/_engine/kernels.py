@@ -79,7 +79,10 @@ def move(kernel: Kernel, operands: Sequence[Any], *, words: int) -> list[Any]:
     if len({x.dtype for x in floats}) == 1 and not any(isinstance(x, Words) for x in floats):
         operands = [Words([x], 1) if has_float_dtype(x) else x for x in operands]
     held = [_entered(x, words) for x in operands]
-    return _left(run_site(call_of(kernel, held, Reference(words))))
+    results = _left(run_site(call_of(kernel, held, Reference(words))))
+    return (
+        jax.lax.with_sharding_constraint(results, kernel.sharding) if kernel.sharding else results
+    )
 
 
 def _wide(kernel: Kernel, arithmetic: Reference, operands: Sequence[Any]) -> Sequence[Value]:
@@ -132,7 +135,7 @@ def rounding(
 ) -> list[Any]:
     """The wide site, between the roundings of `mode`."""
 
-    def like(x: Words, real: np.dtype) -> Words:
+    def like(x: Words, real: Any) -> Words:
         narrow = _narrowed(x, complex_dtype(real) if x.is_complex else real)
         return Words([narrow.astype(x.dtype)], words)
 

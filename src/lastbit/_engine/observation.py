@@ -251,12 +251,17 @@ class Observer:
         )
         if cost >= seen._cost and matters and program_of(results[shown]).size:
             seen._cost = cost
-            errors = [min(summary.relative_error, 1.0) for summary in (lead, result or nothing)]
-            elements = _elements(node, values, cotangents, shown)
-            seen.worst = Run(iteration, *elements, *errors, gain, (result or nothing).largest)
+            seen.worst = Run(
+                iteration,
+                *_elements(node, values, cotangents, shown),
+                error_before=inherited * self.unit,
+                error_after=level * self.unit,
+                gain=gain,
+                largest=(result or nothing).largest,
+            )
 
 
-def _elements(node: Node, values: Any, cotangents: Any, shown: int) -> tuple[Any, ...]:
+def _elements(node: Node, values: Any, cotangents: Any, shown: int) -> tuple[Any, Any, Sample]:
     """A site that is not elementwise shows the worst element of each operand by itself."""
     (operands, results), (before, after) = values, cotangents
     avals = node.site.in_avals

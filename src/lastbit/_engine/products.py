@@ -31,7 +31,7 @@ def is_huge_product(site: Site, operands: Sequence[Any]) -> bool:
 
 
 def _over_blocks(site: Site, matrix: Any, step: Callable[..., Any], initial: Any) -> Any:
-    """`step(state, block, start, fresh)`. The last block overlaps, and `fresh` marks what is new."""
+    """`step(state, block, start, fresh)`. The last block overlaps: `fresh` marks what is new."""
     axis = 1 - site.params["dimension_numbers"][0][1][0]
     length = matrix.shape[axis]
     width = min(max(_BLOCK * length // matrix.size, 64), length)

@@ -71,8 +71,10 @@ class Replay(Lanes):
     def carried(self, x: Any, dtype: np.dtype) -> Any:
         return widened(x, self.words)
 
-    def for_compiled(self) -> "Replay":
-        """A long loop runs many times faster without the code for a perturbation."""
+    def for_compiled(self, is_small: bool) -> "Replay":
+        """A small body serves with and without perturbation. A large one would run far slower."""
+        if is_small and self.modes is None:
+            return replace(self, perturbed=np.bool_(self.perturbed))
         return self if self.perturbed else replace(self, perturbed=None)
 
     def compute(self, node: Node, operands: list[Any]) -> list[Any]:

@@ -54,8 +54,8 @@ def _midpoint(x: Any) -> Any:
 def _in_float64(kernel: Kernel) -> Callable[..., list[Any]] | None:
     """The site as a function that JAX can differentiate, on float64 arrays."""
     site = kernel.site
-    if kernel.move:
-        return lambda x: [kernel.move(x)]
+    if move := kernel.move:
+        return lambda x: [move(x)]
     if is_float_cast(site) or site.name in _KEEP_THE_VALUE:
         dtype = wide_dtype(site.out_avals[0].dtype)
         return lambda x, *_: [(x if is_complex(dtype) else x.real).astype(dtype)]
@@ -135,7 +135,16 @@ def pull_back(kernel: Kernel, given: tuple[Any, Any], *, live: tuple[int, ...]) 
         found = _transposed(native or _as_traced(kernel), points, cotangents, live)
     except (NotImplementedError, TypeError, ValueError):
         return [None] * len(live)
-    return found if is_exact else [finite_or_zero(jnp, x) for x in found]
+    found = found if is_exact else [finite_or_zero(jnp, x) for x in found]
+    return [_spread_like(x, operands[i].program, kernel) for i, x in zip(live, found, strict=True)]
+
+
+def _spread_like(x: Any, model: Any, kernel: Kernel) -> Any:
+    """A sum's cotangent is a broadcast, which each device would otherwise hold whole."""
+    is_spread = not kernel.devices and not jax.typeof(model).sharding.mesh.empty
+    if not is_spread or not kernel.site.name.startswith("reduce_"):
+        return x
+    return jnp.where((model != model) & (x != x), 0, x)  # by reading it, x is spread as it is
 
 
 def flow_of(xp: Any, cotangents: Sequence[Any], values: Sequence[Any]) -> Any:
@@ -151,9 +160,9 @@ def saturated(xp: Any, flow: Any, cotangents: Sequence[Any], operands: Sequence[
     Slopes between such values mean nothing, and would grow from layer to layer. The site is not at
     fault either. So its whole `flow` goes on to those elements, in parts of one sign.
     """
-    errors, masks = zip(*(error_of(xp, x) for x in operands), strict=True)
+    errors, found = zip(*(error_of(xp, x) for x in operands), strict=True)
     masks = [
-        xp.zeros(e.shape, bool) if m is None else m for e, m in zip(errors, masks, strict=True)
+        xp.zeros(e.shape, bool) if m is None else m for e, m in zip(errors, found, strict=True)
     ]
     given = [xp.zeros_like(e) if c is None else c for c, e in zip(cotangents, errors, strict=True)]
     parts = [finite_or_zero(xp, (c * e).real) for c, e in zip(given, errors, strict=True)]

@@ -11,8 +11,8 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from lastbit import _compat
-from lastbit._engine.blocks import Graph
 from lastbit._engine.dataflow import Dataflow
+from lastbit._engine.graph import Graph
 from lastbit._engine.shards import placed_like, to_host
 from lastbit._interpreter.arithmetic import Arithmetic, Run, Value
 from lastbit._interpreter.walk import interpret
@@ -38,7 +38,7 @@ class Subject:
         return Dataflow(self.graph, len(self.jaxpr.in_avals))
 
     def for_experiments(self, used: Sequence[bool] | None = None) -> "Subject":
-        """With only the `used` outputs, and without the run-time checks that a replay might fail."""
+        """With only the `used` outputs, and without the checks that a replay might fail."""
         if used is None and not self.graph.has_checks:
             return self
         part = copy.copy(self)

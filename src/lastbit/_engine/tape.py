@@ -10,6 +10,7 @@ from typing import Any
 
 from lastbit import _compat
 from lastbit._engine.blocks import Block, Kind, Node
+from lastbit._engine.cache import LARGE
 from lastbit._engine.deadline import Deadline
 from lastbit._engine.observation import extent_of
 from lastbit._engine.shadow import Shadow
@@ -18,7 +19,7 @@ from lastbit._engine.walk import Steps, Walk
 
 _TAPE_BYTES = 160 << 20
 _MARK_BYTES = 64 << 20  # for each loop
-_BUFFER_BYTES = 16 << 20  # of the carries that compiled code stores to go back over
+_BUFFER_BYTES = 8 << 20  # of the carries that compiled code stores to go back over
 _FEWEST_MARKS, _MOST_MARKS, _LONGEST_SPAN = 8, 1024, 4096
 _GROWTH = 8  # an outermost loop is looked at whenever it has gone an eighth further
 SEEN_STEPS = 2 * _GROWTH - 1  # the first ones of a long loop, which the adjoint takes site by site
@@ -159,6 +160,16 @@ class Recorder(Walk):
     def span(self, steps: Steps) -> int:
         span = min(super().span(steps), capacity(steps))
         return min(span, max(1, steps.done // _GROWTH)) if steps.node.runs == 1 else span
+
+    def run_compiled(self, steps: Steps, stop: int, kept: int = 0) -> tuple[Steps, Any]:
+        """The way back needs the carries, and one compiled body serves both ways."""
+        avals = steps.node.site.out_avals[steps.loop.carried :]
+        if steps.stacks is None and sum(aval.size for aval in avals) < LARGE:
+            after, ring = self.run_compiled(
+                steps.at(steps.done, steps.carry, self.blank_stacks(steps)), stop
+            )
+            return steps.at(after.done, after.carry), ring
+        return super().run_compiled(steps, stop, capacity(steps))
 
     def before_steps(self, steps: Steps) -> None:
         if self._trail:

@@ -49,7 +49,7 @@ class Lanes(abc.ABC):
         """What later sites read of a result that is no float."""
         return x
 
-    def for_compiled(self) -> "Lanes":
+    def for_compiled(self, is_small: bool) -> "Lanes":
         """Equivalent lanes, for the body of a long loop."""
         return self
 
@@ -106,20 +106,22 @@ def is_light(node: Node) -> bool:
     return body.work < _HEAVY * len(body.nodes)
 
 
+def _is_small(node: Node) -> bool:
+    """Whether optimizing a loop would take longer than it saves: about a nanosecond a byte."""
+    body = node.blocks[-1]
+    steps = node.runs * ((node.loop and node.loop.length) or 10 * LONG)
+    each = body.work / max(sum(1 for _ in body.every_node()), 1)
+    return each < 8 * SMALL and each * steps < 2e7
+
+
 def compiled(node: Node, fun: Callable[..., Any]) -> Callable[..., Any]:
-    """`fun` jitted, for as long as the loop lives."""
-    loop = node.loop
-    assert loop
-    if fun not in loop.programs:
-        nodes = list(loop.body.every_node())
-        steps = node.runs * (loop.length or 10 * LONG)
-        # Unoptimized code takes about a nanosecond longer for each byte.
-        is_small = loop.body.work * steps < 2e7 * len(nodes) and loop.body.work < 8 * SMALL * len(
-            nodes
-        )
-        options = _compat.quick_compilation(is_small)
-        loop.programs[fun] = jax.jit(functools.partial(fun), compiler_options=options)
-    return loop.programs[fun]
+    """`fun` jitted, for as long as the loop lives. It uses up its first argument."""
+    assert node.loop
+    if fun not in node.loop.programs:
+        options = _compat.quick_compilation(_is_small(node))
+        fresh = functools.partial(fun)  # JAX's caches then die with the loop
+        node.loop.programs[fun] = jax.jit(fresh, donate_argnums=0, compiler_options=options)
+    return node.loop.programs[fun]
 
 
 class Walk:
@@ -225,9 +227,9 @@ class Walk:
         loop, is_tracing = steps.loop, _compat.is_tracing()
         steps.stacks = [None] * (len(node.outputs) - loop.carried)
         if is_tracing or loop.length == 0 or self.span(steps):
-            steps.stacks = self._blank_stacks(steps)
+            steps.stacks = self.blank_stacks(steps)
         stop = UNBOUNDED if loop.length is None else loop.length
-        steps = self.traced_steps(steps, stop) if is_tracing else self.advance(steps, stop)
+        steps = self.traced_steps(steps, stop)[0] if is_tracing else self.advance(steps, stop)
         for _ in range(min(2 + steps.done // 4, LONG) if node in self._overrun else 0):
             steps = self.step(steps)
         return self.ended(steps)
@@ -235,10 +237,14 @@ class Walk:
     def ended(self, steps: Steps) -> list[Any]:
         return [*steps.carry, *(steps.stacks or ())]
 
-    def _blank_stacks(self, steps: Steps) -> list[Any]:
+    def blank_stacks(self, steps: Steps) -> list[Any]:
         avals, devices = steps.node.site.out_avals[steps.loop.carried :], steps.node.kernel.devices
         rows = (devices.count,) if devices else ()
-        return self.carried([blank((*rows, *aval.shape), aval.dtype) for aval in avals], avals)
+        likes = self.carried([blank((), aval.dtype) for aval in avals], avals)
+        return [
+            jax.tree.map(lambda x, shape=(*rows, *aval.shape): blank(shape, x.dtype), like)
+            for like, aval in zip(likes, avals, strict=True)
+        ]
 
     def span(self, steps: Steps) -> int:
         """How many steps to take in compiled code, or 0 to take one here."""
@@ -260,15 +266,20 @@ class Walk:
         while steps.done < stop and self.goes_on(steps):
             self.before_steps(steps)
             if span := self.span(steps):
-                self.affords_compiling(steps.node)
-                given = steps.at(np.int64(steps.done), steps.carry, steps.stacks)
-                end = np.int64(min(stop, steps.done + span))
-                steps = compiled(steps.node, _run_steps)(self.lanes.for_compiled(), given, end)
-                steps.done = int(to_host(steps.done))
+                steps, _ = self.run_compiled(steps, min(stop, steps.done + span))
             else:
                 self.deadline.check()
                 steps = self.step(steps)
         return steps
+
+    def run_compiled(self, steps: Steps, stop: int, kept: int = 0) -> tuple[Steps, Any]:
+        """The loop at `stop` or at its end, and a ring buffer of the `kept` last carries before."""
+        self.affords_compiling(steps.node)
+        lanes = self.lanes.for_compiled(_is_small(steps.node))
+        given = steps.at(np.int64(steps.done), steps.carry)
+        run = compiled(steps.node, _stepper(kept))
+        (done, carry, stacks), ring = run(steps.stacks, lanes, given, np.int64(stop))
+        return steps.at(int(to_host(done)), carry, stacks), ring
 
     def before_steps(self, steps: Steps) -> None:
         """Called at each step from which `advance` sets out."""
@@ -290,19 +301,34 @@ class Walk:
             stacks = [steps.put(*pair, steps.done) for pair in zip(stacks, outputs, strict=True)]
         return steps.at(steps.done + 1, self.carried(results[: loop.carried], avals), stacks)
 
-    def traced_steps(self, steps: Steps, stop: Any) -> Steps:
+    def traced_steps(self, steps: Steps, stop: Any, kept: int = 0) -> tuple[Steps, Any]:
         def go_on(state: Any) -> Any:
-            return (state[0] < stop) & self.goes_on(steps.at(*state))
+            return (state[0][0] < stop) & self.goes_on(steps.at(*state[0]))
 
         def step(state: Any) -> Any:
-            after = self.step(steps.at(*state))
-            return after.done, after.carry, after.stacks
+            before, ring = steps.at(*state[0]), state[1]
+            if kept:
+                row = before.done % kept
+                ring = jax.tree.map(lambda s, x: put(s, x, row, kept, 0), ring, before.carry)
+            after = self.step(before)
+            return (after.done, after.carry, after.stacks), ring
 
         if steps.loop.length == 0:
-            return steps
-        state = jnp.int64(steps.done), steps.carry, steps.stacks
-        return steps.at(*lax.while_loop(go_on, step, state))
+            return steps, None
+        ring = (
+            jax.tree.map(lambda x: blank((kept, *x.shape), x.dtype), steps.carry) if kept else None
+        )
+        state = (jnp.int64(steps.done), steps.carry, steps.stacks), ring
+        reached, ring = lax.while_loop(go_on, step, state)
+        return steps.at(*reached), ring
 
 
-def _run_steps(lanes: Lanes, steps: Steps, stop: Any) -> Steps:
-    return Walk(lanes).traced_steps(steps, stop)
+@functools.cache
+def _stepper(kept: int) -> Callable[..., Any]:
+    def run_steps(stacks: Any, lanes: Lanes, steps: Steps, stop: Any) -> Any:
+        after, ring = Walk(lanes).traced_steps(
+            steps.at(steps.done, steps.carry, stacks), stop, kept
+        )
+        return (after.done, after.carry, after.stacks), ring
+
+    return run_steps

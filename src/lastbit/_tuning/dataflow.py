@@ -1,4 +1,4 @@
-"""Which units feed which, as a stored plan records it. A set of sites is an integer with a bit for each."""
+"""Which units feed which, as a stored plan records it. A set of units is an integer's bits."""
 
 import functools
 import operator

@@ -179,7 +179,7 @@ class Goal:
         if self.wish.metric:
             self.wish.metric.require_suited(jax.tree.leaves(like[1]))
         results = [
-            Result(jax.tree_util.keystr(path), x.dtype, 1, is_judged=side.idx == 1)
+            Result(jax.tree_util.keystr(tuple(path)), x.dtype, 1, is_judged=side.idx == 1)
             for (side, *path), x in leaves
         ]
         subject = Subject(jaxpr)

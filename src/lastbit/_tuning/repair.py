@@ -110,7 +110,7 @@ class _Repair:
         }
         changed = [unit for unit in every if modes[unit] != Mode.TRACED]
         sums = [unit for unit in changed if modes[unit] == Mode.SUM]
-        ways = {unit: names.get(int(modes[unit]), self._widest(unit)) for unit in changed}
+        ways = {unit: names.get(Mode(modes[unit]), self._widest(unit)) for unit in changed}
         yield (cheapest := ways | {unit: self._accumulator(unit) for unit in sums})
         unfused = self._unfused(experiments, modes, limit)
         yield unfused | cheapest

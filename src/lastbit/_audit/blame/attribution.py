@@ -72,7 +72,7 @@ class Case:
             return None
         return grouped(self.results, outputs)
 
-    def gap(self, results: list[list[Any]] | None, rounded: bool = False) -> Gap:
+    def gap(self, results: Sequence[Sequence[Any]] | None, rounded: bool = False) -> Gap:
         """That of the worst leaf."""
         if results is None or self.worst is None:
             return Gap(math.inf, math.inf) if results is None else Gap(0.0, 0.0)
@@ -148,9 +148,11 @@ def gaps_of(case: Case, run: ShadowRun) -> Attribution:
     """What is known before the adjoint."""
     results, histories = grouped(case.results, run.outputs), run.recorder.histories
     compiled = [case.targets[i].leaf.value if i == case.worst else [] for i in range(len(results))]
-    lanes = ([list(map(lane, words)) for words in results] for lane in (program_of, exact_of))
+    traced, decided = (
+        case.gap([list(map(lane, words)) for words in results]) for lane in (program_of, exact_of)
+    )
     growths = (growth_of(*pair, case.unit) for pair in histories.items())
-    return Attribution(*map(case.gap, (compiled, *lanes)), list(filter(None, growths)), histories)
+    return Attribution(case.gap(compiled), traced, decided, list(filter(None, growths)), histories)
 
 
 def _seeds(case: Case, outputs: Sequence[Any], found: Attribution) -> list[Any]:

@@ -1,7 +1,7 @@
 """The error's budget by line and by scope, and the figures that the page plots."""
 
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,7 +22,7 @@ _NOTHING = 1e-9  # of the error: float64's own noise
 
 def _shares(keys: Sequence[Any], sites: Sequence[Observation]) -> dict[Any, float]:
     """They add up to 1. Errors that happen to cancel each other count by their sizes."""
-    sums: dict[Any, float] = Counter()
+    sums: dict[Any, float] = defaultdict(float)
     for key, seen in zip(keys, sites, strict=True):
         sums[key] += seen.share if math.isfinite(seen.share) else 0.0
     whole = sum(map(abs, sums.values()))
@@ -31,14 +31,18 @@ def _shares(keys: Sequence[Any], sites: Sequence[Observation]) -> dict[Any, floa
 
 def _lines(places: Places, sites: Sequence[Observation]) -> tuple[Line, ...]:
     shares = _shares([(where.file, where.line, where.source) for where in places.locations], sites)
-    lines = (Line(*where, share) for where, share in shares.items() if share > _NOTHING)
+    lines = (
+        Line(file, line, source, share)
+        for (file, line, source), share in shares.items()
+        if share > _NOTHING
+    )
     return tuple(sorted(lines, key=lambda line: -line.share))
 
 
 def _scopes(places: Places, sites: Sequence[Observation]) -> tuple[Scope, ...]:
     """A scope hands on the last float that it makes for another. The forward pass comes first."""
     returned, names = frozenset().union(*places.flow.outputs), places.scopes
-    handed: dict[str, tuple[bool, int]] = {}
+    handed: dict[str, tuple[bool, bool, int]] = {}
     for n, seen in enumerate(sites):
         if seen.runs and places.nodes[n].floats[0]:
             leaves = n in returned or any(names[r] != names[n] for r in places.flow.readers[n])
@@ -64,7 +68,9 @@ def _tensor(places: Places, n: int, seen: Observation, working: np.dtype) -> Ten
         dtype=aval.dtype.name,
         shape=tuple(aval.shape),
         backward=places.backward[n],
-        digits_lost=math.log10(max(seen.error * 2.0 ** min(map(precision, (aval.dtype, working))), 1)),
+        digits_lost=math.log10(
+            max(seen.error * 2.0 ** min(map(precision, (aval.dtype, working))), 1)
+        ),
         smallest=seen.smallest,
         largest=seen.largest,
     )

@@ -67,7 +67,7 @@ def input_gap(case: Case, enough: float, everything: bool = False) -> Gap:
 
 
 def chaos_of(case: Case, found: Attribution) -> Growth | None:
-    """In chaos the values stay in bounds, and an error in the inputs grows as one of rounding does."""
+    """In chaos the values stay in bounds, and an error in the inputs grows as a rounding does."""
     if case.is_broken or found.compiled.largest < 10 * case.unit:
         return None
     error, enough = min(found.traced.largest, 1.0), found.compiled.norm / 100

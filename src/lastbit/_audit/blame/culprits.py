@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from lastbit._audit.blame.attribution import Attribution, Case
-from lastbit._audit.blame.loops import Growth, sites_in
+from lastbit._audit.blame.loops import Growth
 from lastbit._audit.blame.places import CASTS
 from lastbit._audit.blame.suspects import ADDITIONS, PRODUCTS, Suspect
 from lastbit._audit.referee import FIND_A_BASIS
@@ -52,12 +52,13 @@ class Lineup:
         self.suspects = [Suspect(n, case.places, seen) for n, seen in enumerate(found.sites)]
         self._names = [suspect.site.name for suspect in self.suspects]
         self._in_solvers = {site for solver in case.solvers for site in solver.sites}
-        self._residuals = {site for solver in case.solvers for site in solver.residuals}
+        self._solvers_own = {site for solver in case.solvers for site in solver.own}
         # The error that a sum may have before it counts as a long one, in unit roundoffs.
         self._long = 8.0 if case.unit > 2.0**-12 else 64.0
 
     def groups(self, numbers: Iterable[int]) -> list[list[Suspect]]:
-        places, alike = self._case.places, {}
+        places = self._case.places
+        alike: dict[object, list[Suspect]] = {}
         for n in sorted(numbers):
             key = places.locations[n], places.backward[n], self._names[n], self.suspects[n].dtype
             alike.setdefault(key, []).append(self.suspects[n])
@@ -75,18 +76,24 @@ class Lineup:
             claim = abs(sum(suspect.loss for suspect in group))
             if claim >= _NEGLIGIBLE and (culprit := self._judged(self._culprit(group, claim))):
                 found.append(culprit)
-        merged: dict[object, Culprit] = {}  # a cast may spoil several functions' operands
-        for culprit in found:
+        merged: dict[object, Culprit] = {}
+        for culprit in (self._first_outside(c, found) for c in found):
             other = merged.get(key := (culprit.sites, culprit.kind))
-            merged[key] = (
-                replace(other, claim=other.claim + culprit.claim) if other else culprit
-            )
+            merged[key] = replace(other, claim=other.claim + culprit.claim) if other else culprit
         return sorted(merged.values(), key=lambda culprit: -culprit.rank)
+
+    def _first_outside(self, culprit: Culprit, others: Sequence[Culprit]) -> Culprit:
+        """A value that has left the range does so again at each later rounding."""
+        if culprit.kind not in ("overflow", "underflow"):
+            return culprit
+        upstream = set(self._flow.upstream([culprit.worst.number]))
+        earlier = [c for c in others if c.kind == culprit.kind and c.worst.number in upstream]
+        return replace(min([culprit, *earlier], key=lambda c: c.worst.number), claim=culprit.claim)
 
     def _may_blame(self, suspect: Suspect) -> bool:
         if is_input(suspect.site) or self.has_other_basis(suspect):
             return False
-        return suspect.number not in self._residuals or self._case.is_broken
+        return suspect.number not in self._solvers_own or self._case.is_broken
 
     def has_other_basis(self, suspect: Suspect) -> bool:
         """Whether a decomposition's values are right, and its vectors are other than the true."""
@@ -138,7 +145,7 @@ class Lineup:
         return not suspect.site.is_backward and formulas + suspect.has_literal == 2
 
     def _narrow_stretches(self, losing: Sequence[int]) -> list[Culprit]:
-        """The roundings in a dtype narrower than the working one are the doing of the cast to it."""
+        """The roundings in a dtype narrower than the working one are charged to the cast to it."""
         narrow = [s for s in self.suspects if s.seen.share and s.unit >= GAIN * self._case.unit]
         claim = abs(sum(s.seen.share for s in narrow))
         casts = self.groups(s.number for s in narrow if s.number in losing)
@@ -150,6 +157,7 @@ class Lineup:
     def _running_sums(self) -> list[Culprit]:
         """No one addition loses much, but their roundings add up, or their terms slowly cancel."""
         added = {s.number for s in self.suspects if s.site.name in ADDITIONS and s.seen.flow}
+        added -= self._solvers_own
         places, flow = self._case.places, self._flow
 
         def chain(number: int) -> Iterable[int]:
@@ -181,11 +189,13 @@ class Lineup:
         if abs(sum(s.seen.share for group, _ in long for s in group)) >= 0.25:
             first, _ = max(long, key=lambda item: abs(sum(s.seen.share for s in item[0])))
             claim = abs(sum(self.suspects[n].seen.share for n in linked))
-            found.append(replace(self._culprit(first, claim, "accumulation"), sites=frozenset(linked)))
+            found.append(
+                replace(self._culprit(first, claim, "accumulation"), sites=frozenset(linked))
+            )
         return found
 
     def _is_state(self, suspect: Suspect) -> bool:
-        """Whether a running sum feeds its own increments, as an integrator's or a residual one does."""
+        """Whether a running sum feeds its own increments, as an integrator's does."""
         if any(site.name in ("scan", "while") for site in callers(suspect.site)):
             downstream = {suspect.number, *self._flow.downstream([suspect.number])}
             return all(sources & downstream for sources in suspect.sources)
@@ -230,7 +240,7 @@ class Lineup:
         return max(found, key=lambda c: (c.is_firm, c.worst.seen.flipped), default=None)
 
     def instability(self, growth: Growth) -> Culprit:
-        groups = self.groups(sites_in(growth.node))
+        groups = self.groups(growth.node.inner_sites)
         first = max(groups, key=lambda group: abs(sum(s.seen.share for s in group)))
         return self._culprit(first, 1.0, "instability")
 

@@ -97,6 +97,7 @@ class Examiner:
         chosen = chosen or [i for i, t in targets.items() if t.output.max_abs_error]
         chosen.sort(key=lambda i: (-short[i], -targets[i].output.max_ulps))
         places, kept = self._part(chosen, targets)
+        places.subject.graph.spread_like(measured.arrays)
         chosen = [i for i in chosen if i in kept]
         whole = sum(10 ** short[i] for i in chosen)
         worst, solvers = targets[chosen[0]] if chosen else None, solvers_of(places)

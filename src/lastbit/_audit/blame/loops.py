@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from lastbit._audit.blame.places import Places
 from lastbit._audit.blame.suspects import ADDITIONS
+from lastbit._audit.locations import locate
 from lastbit._engine.blocks import Node
 from lastbit._engine.dataflow import spread
 from lastbit._engine.observation import ratio
@@ -69,21 +70,22 @@ def _growth(
         gone = steps[last]
     horizon = steps[max(end - 1, 0)] if late >= _SATURATED else steps[-1]
     blows_up = any(_BLOWN_UP < error < math.inf for error in errors)
-    return Growth(node, steps_per_digit, gone, steps[-1], horizon, is_steady, blows_up, min(errors[-1], 1.0))
-
-
-def sites_in(node: Node) -> set[int]:
-    return {inner.number for block in node.blocks for inner in block.every_node()} - {-1}
+    return Growth(
+        node, steps_per_digit, gone, steps[-1], horizon, is_steady, blows_up, min(errors[-1], 1.0)
+    )
 
 
 @dataclass(frozen=True)
 class Solver:
-    """A while loop that compares `norms` with a tolerance. Its `residuals` are meant to cancel."""
+    """A while loop that compares `norms` with a tolerance.
+
+    Its `own` sites are meant to cancel: its residuals, and all that a library's solver does itself.
+    """
 
     node: Node
     sites: set[int]
     norms: set[int]
-    residuals: set[int]
+    own: set[int]
 
 
 def solvers_of(places: Places) -> list[Solver]:
@@ -93,7 +95,7 @@ def solvers_of(places: Places) -> list[Solver]:
 
 
 def _solver(places: Places, node: Node) -> Solver:
-    flow, inside = places.flow, sites_in(node)
+    flow, inside = places.flow, set(node.inner_sites)
     names = {site: places.nodes[site].site.name for site in inside}
 
     def is_norm(site: int, depth: int = 5) -> bool:
@@ -106,8 +108,13 @@ def _solver(places: Places, node: Node) -> Solver:
 
     def before(site: int) -> frozenset[int]:
         is_residual = names[site] in ADDITIONS and not is_norm(site)
-        return frozenset() if is_residual else flow.sources(site) & inside
+        combines = names[site] == "dot_general" and len(set(flow.operands[site])) > 1
+        return frozenset() if is_residual or combines else flow.sources(site) & inside
 
     tests = (site for site in inside if names[site] in _INEQUALITIES)
     norms = {source for test in tests for source in before(test) if is_norm(source)}
-    return Solver(node, inside, norms, {n for n in spread(norms, before) if names[n] in ADDITIONS})
+    residuals = {site for site in spread(norms, before) if names[site] in ADDITIONS}
+    call = locate(node.site)
+    return Solver(
+        node, inside, norms, residuals | {n for n in inside if places.locations[n] == call}
+    )

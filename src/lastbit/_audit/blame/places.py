@@ -1,7 +1,7 @@
 """What is known of a program's sites before it runs: their lines, scopes and dtypes."""
 
 import functools
-from collections import Counter
+from collections import defaultdict
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,7 +42,7 @@ def dtype_of(site: Site) -> np.dtype:
 
 def working_dtype(nodes: list[Node]) -> np.dtype:
     """The narrowest dtype in which, or in narrower ones, most of the work is done."""
-    done: Counter[np.dtype] = Counter()
+    done: dict[np.dtype, float] = defaultdict(float)
     for node in nodes:
         site, dtype = node.site, dtype_of(node.site)
         if site.name in PRODUCTS and not any(s.name == CARRIER_NAME for s in callers(site)):
@@ -53,7 +53,7 @@ def working_dtype(nodes: list[Node]) -> np.dtype:
             done[dtype] += node.runs * work(site, once=True, per_byte=0)
     so_far = 0.0
     for dtype in sorted(done, key=precision):
-        if 2 * (so_far := so_far + done[dtype]) > done.total():
+        if 2 * (so_far := so_far + done[dtype]) > sum(done.values()):
             return dtype
     return FLOAT64
 

@@ -9,7 +9,6 @@ import numpy as np
 from lastbit._audit.blame import wording
 from lastbit._audit.blame.attribution import Attribution, Case
 from lastbit._audit.blame.culprits import Culprit, Lineup
-from lastbit._audit.blame.loops import sites_in
 from lastbit._audit.blame.suspects import ADDITIONS, PRODUCTS
 from lastbit._audit.target import Gap
 from lastbit._engine.dataflow import spread
@@ -82,9 +81,9 @@ def contraction(case: Case, found: Attribution, lineup: Lineup) -> Culprit:
 
 
 def distance_to_go(case: Case) -> float:
-    """How far the true result moves if the solvers go on past their tests; 0 unless they converge."""
+    """How far the true result moves if the solvers overrun their tests; 0 unless they converge."""
     solvers = case.solvers
-    inner = [s for s in solvers if not any(s.sites > sites_in(other.node) for other in solvers)]
+    inner = [s for s in solvers if not any(s.sites > other.sites for other in solvers)]
     results = case.replay(Replay.reference(case.words), overrun=[s.node for s in inner])
     if results is None:
         return 0.0

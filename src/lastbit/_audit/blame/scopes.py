@@ -51,7 +51,7 @@ def _name(frame: Any) -> str:
 def scopes_of(sites: Sequence[Site], stacks: Sequence[tuple[Any, ...]]) -> list[Path]:
     """Each stack runs from the audited function to the site."""
     named = list(map(_named, sites))
-    # JAX's own functions and libraries' name scopes too, but only a model names most of its sites.
+    # A library may name a few scopes, but only a model names many of its sites.
     has_names = 4 * sum(map(bool, named)) > len(named)
     derived = _from_calls(sites, stacks)
     return [
@@ -67,7 +67,8 @@ def _from_calls(sites: Sequence[Site], stacks: Sequence[tuple[Any, ...]]) -> lis
     so the k-th repeat of a site belongs to the k-th call, counted from the end in a backward pass.
     """
     marks = [(stack, s.name, s.is_backward) for s, stack in zip(sites, stacks, strict=True)]
-    repeats, calls = Counter(marks), {}
+    repeats = Counter(marks)
+    calls: dict[Any, tuple[bool, int]] = {}  # the fewest repeats of a forward site in each
     for (stack, _, is_backward), count in repeats.items():
         for depth in range(1, len(stack)):
             call = stack[:depth], _name(stack[depth])
@@ -75,7 +76,7 @@ def _from_calls(sites: Sequence[Site], stacks: Sequence[tuple[Any, ...]]) -> lis
     turns: dict[Any, int] = {}  # of the loop around each call, if it is in one
     first: dict[Any, int] = {}  # the number of its first turn, among the calls of that name
     totals: Counter[Any] = Counter()
-    whole = {(): 1}
+    whole: dict[Any, int] = {(): 1}
     for (path, name), (_, count) in calls.items():
         outer = whole.get(path[:-1], 1)
         turns[path, name] = max(count // outer, 1) if _is_in_a_loop(path[-1]) else 1

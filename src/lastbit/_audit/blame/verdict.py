@@ -50,7 +50,8 @@ class Judge:
 
     def fields(self) -> dict[str, Any]:
         """Those of a `Diagnosis`. Where the digits alone tell the verdict, it is left out."""
-        case, fields = self._case, {}
+        case = self._case
+        fields: dict[str, Any] = {}
         culprits, reason = self._weigh()
         is_lost = self._has_flips or any(t.output._has_lost_digits for t in case.targets.values())
         if culprits:
@@ -63,7 +64,10 @@ class Judge:
             return fields | {"verdict": "", "reason": ""}
         if self._moved is not None and self._target:
             digits = self._target.digits(self._moved.largest)
-            fields |= {"input_digits": digits, "ill_conditioned": self._is_ill_conditioned()}
+            fields |= {
+                "input_digits": digits,
+                "ill_conditioned": self._is_ill_conditioned(_AS_MUCH),
+            }
         return fields
 
     def _weigh(self) -> tuple[Sequence[Culprit], str]:
@@ -108,13 +112,13 @@ class Judge:
         return [flip] if flip else lineup.losses() or [lineup.likeliest()]
 
     def _unexcused(self, culprits: Sequence[Culprit]) -> Sequence[Culprit]:
-        # Once no digits are left, some of a culprit's error shows at the later lines that it upsets.
+        # Once no digits are left, some of a culprit's error shows at later lines.
         most = _MOST / 2 if self._found.traced.largest > SATURATED else _MOST
         if sum(culprit.claim for culprit in culprits) < most:
             return ()
         firm = [culprit for culprit in culprits if culprit.is_firm]
         if sum(culprit.claim for culprit in firm) >= most:
-            # The note on conditioning is worth a run only where a cast or the range is not the cause.
+            # Only a cancellation calls for the note on conditioning, which costs a run.
             if firm[0].kind == "cancellation":
                 self._is_like_inputs(_AS_MUCH)
             return firm
@@ -133,9 +137,9 @@ class Judge:
             self._moved = input_gap(self._case, enough=error / _AS_MUCH)
         return self._moved.norm * times >= error
 
-    def _is_ill_conditioned(self) -> bool:
+    def _is_ill_conditioned(self, times: float) -> bool:
         is_large = self._moved is not None and self._moved.largest >= 10**_ILL * self._case.unit
-        return is_large and self._is_like_inputs(_AS_MUCH)
+        return is_large and self._is_like_inputs(times)
 
     def _basis(self) -> str:
         if self._found.compiled.largest > 4:
@@ -180,7 +184,7 @@ class Judge:
         is_cheap = self._case.places.subject.graph.work < _WORTH_A_REMARK
         if self._short >= _ILL and self._target and (is_cheap or self._moved):
             self._is_like_inputs(_AS_MUCH)
-            if self._moved and self._is_ill_conditioned():
+            if self._moved and self._is_ill_conditioned(self._stable):
                 return reasons.conditioning(self._target.digits(self._moved.largest))
         if self._solver:
             return reasons.tolerance(self._solver.node)
