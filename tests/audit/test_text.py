@@ -1,5 +1,6 @@
 """Reports in a terminal, and the progress bar."""
 
+import contextlib
 import dataclasses
 import io
 import re
@@ -9,7 +10,8 @@ import time
 
 import pytest
 
-from lastbit._audit import progress, text
+import lastbit as lb
+from lastbit._audit import program, progress, text
 from lastbit._audit.findings import Location, Scope
 from sample_report import OUTPUT, located, sample, saying
 
@@ -180,6 +182,14 @@ def test_a_long_audit_draws_a_bar_and_erases_it(terminal, monkeypatch):
     drawn = terminal.getvalue()
     assert r"auditing [red]\x1b[2J  compiling" in drawn
     assert drawn.endswith("\x1b[2K\x1b8") and "\n" not in drawn
+
+
+def test_the_digits_show_while_the_search_goes_on(monkeypatch):
+    shown = []
+    steps = contextlib.nullcontext(lambda description, fraction: shown.append(description))
+    monkeypatch.setattr(program, "progress", lambda name: steps)
+    assert lb.audit(lambda x, y: x + y - x)(1e8, 1.0).findings
+    assert shown[1:] and all(text.startswith("0.0 of 7.2 digits; ") for text in shown[1:])
 
 
 def test_a_short_audit_draws_nothing(terminal, monkeypatch):

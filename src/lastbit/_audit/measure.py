@@ -1,5 +1,6 @@
 """From results and their references to errors and digits. Large ones stay on their devices."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 
 from lastbit._audit.leaves import Leaf, distance, reference_terms, sizes_of, widen
 from lastbit._audit.report import Output
-from lastbit._engine.cache import anywhere
+from lastbit._engine.cache import anywhere, by_blocks
 from lastbit._engine.shards import to_host
 from lastbit._formats import FLOAT64, precision
 from lastbit._formats.ulps import ulp
@@ -28,6 +29,11 @@ def _ulp(xp: Any, sizes: Any, dtype: np.dtype, words: int) -> Any:
 @anywhere
 def _errors(xp: Any, value: Any, exact: Any, *, dtype: np.dtype) -> Any:
     """The largest error, size, relative error and ulps; any true NaN; and the counts by ulps."""
+    tops, counts = by_blocks(xp, functools.partial(_of_block, xp, dtype), value, exact)
+    return tops.max(0), counts.sum(0)
+
+
+def _of_block(xp: Any, dtype: np.dtype, value: Any, exact: Any) -> Any:
     reference = reference_terms(exact, xp)
     errors, sizes = distance(widen(value, xp), reference, xp), sizes_of(reference, xp)
     ulps = xp.asarray(errors / _ulp(xp, sizes, dtype, len(value)))

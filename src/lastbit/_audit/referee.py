@@ -11,7 +11,7 @@ import numpy as np
 
 from lastbit._audit.leaves import Leaf, distance, identical, reference_terms, sizes_of
 from lastbit._audit.target import as_words
-from lastbit._engine.cache import LARGE, anywhere
+from lastbit._engine.cache import LARGE, anywhere, by_blocks
 from lastbit._engine.deadline import Deadline, OutOfTime
 from lastbit._engine.kernels import Mode
 from lastbit._engine.perturbed import AMPLITUDE
@@ -234,6 +234,14 @@ def _movement(
     xp: Any, exact: Any, moved: Any, *, result: Result, words: int, by_element: bool, is_wider: bool
 ) -> Any:
     """The largest estimated error and size, and the largest excess over a tolerance."""
+    figures = functools.partial(_movement_in_block, xp, result, words, by_element, is_wider)
+    # An element is judged by the largest of the whole array.
+    return figures(exact, moved) if by_element else by_blocks(xp, figures, exact, moved).max(0)
+
+
+def _movement_in_block(
+    xp: Any, result: Result, words: int, by_element: bool, is_wider: bool, exact: Any, moved: Any
+) -> Any:
     exact, moved = reference_terms(exact, xp), reference_terms(moved, xp)
     errors, sizes = distance(exact, moved, xp) / _EXAGGERATION, sizes_of(exact, xp)
     if xp is not np or not np.isfinite(errors).all():

@@ -17,6 +17,7 @@ from jax.tree_util import tree_flatten, tree_unflatten
 from lastbit import _compat
 from lastbit._engine.host import host_program
 from lastbit._interpreter.sites import Site
+from lastbit._words import loops
 
 LARGE = 1 << 17  # elements, from which an array stays on its devices
 SMALL = 1 << 11  # elements, up to which a kernel is not worth optimizing
@@ -119,7 +120,7 @@ class _Entry:
                 pass
         results = self._compiled(*leaves)
         # Python would run ahead, and allocate the results of many kernels at once.
-        return jax.block_until_ready(results) if self._size >= LARGE else results
+        return jax.block_until_ready(results) if self._size > 8 * LARGE else results
 
 
 _entries: OrderedDict[Any, _Entry] = OrderedDict()
@@ -184,3 +185,21 @@ def anywhere(fun: Callable[..., Any]) -> Callable[..., Any]:
             return fun(np, *tree_unflatten(tree, [np.asarray(x) for x in leaves]), **static)
 
     return call
+
+
+def by_blocks(xp: Any, fun: Callable[..., Any], *arrays: Any) -> Any:
+    """`fun` of each block of arrays of one shape, stacked, for the caller to reduce.
+
+    XLA on CPU stores what it is about to reduce. A block's worth of that stays in the cache.
+    """
+    leaves = jax.tree.leaves(arrays)
+    size = leaves[0].size
+    if (
+        xp is not np
+        and size > 16 * LARGE
+        and all(jax.typeof(x).sharding.mesh.empty for x in leaves)
+    ):
+        if width := next((n for n in range(LARGE // 4, SMALL, -1) if size % n == 0), None):
+            blocks = jax.tree.map(lambda x: x.reshape(-1, width), arrays)
+            return loops.scan(lambda _, xs: (None, fun(*xs)), None, blocks)[1]
+    return jax.tree.map(lambda x: x[None], fun(*arrays))

@@ -5,6 +5,7 @@ through it. A site's own share is the flow that leaves it, less the flow that en
 *level* is its relative error in unit roundoffs, with each element weighted by its cotangent.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ import numpy as np
 
 from lastbit import _compat
 from lastbit._engine.blocks import Node
-from lastbit._engine.cache import LARGE, SMALL, anywhere
+from lastbit._engine.cache import LARGE, SMALL, anywhere, by_blocks
 from lastbit._engine.shards import to_host
 from lastbit._engine.values import (
     Pair,
@@ -66,6 +67,13 @@ def _inner(xp: Any, a: Any, b: Any) -> Any:
 
 @anywhere
 def _summary(xp: Any, cotangent: Any, x: Pair) -> Any:
+    if xp is np:
+        return _summary_of_block(xp, cotangent, x)
+    rows = by_blocks(xp, functools.partial(_summary_of_block, xp), cotangent, x)
+    return xp.concatenate([rows[:, :4].sum(0), rows[:, 4:6].max(0), rows[:, 6:].min(0)])
+
+
+def _summary_of_block(xp: Any, cotangent: Any, x: Pair) -> Any:
     error, wrong = error_of(xp, x)
     gaps, sizes = xp.abs(error), _sizes(xp, x, wrong)
     row = [0.0, 0.0, 0.0, 0.0 if wrong is None else wrong.sum()]
