@@ -1,5 +1,6 @@
 """`metric=` and `outputs=`, against SciPy."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -105,3 +106,25 @@ def test_repair_by_element():
     fun, args = lambda x, y: x + y - x, (np.float32([0, 1e8]), np.float32([1e9, 1]))
     assert not lb.repair(fun)(*args).changes
     assert lb.repair(fun, elementwise=True)(*args).apply(fun)(*args)[1] == 1
+
+
+def test_tuning_leaves_alone_what_only_feeds_a_result_that_is_not_judged():
+    def both(x):
+        return x @ x.T, jnp.exp(x + 12)
+
+    x = jnp.linspace(0.1, 1, 32).reshape(4, 8)
+    plan = lb.tune(both, to="float16", digits=2, outputs=lambda result: result[0])(x)
+    product, large = jax.jit(plan.apply(both))(x)
+    assert not np.array_equal(product, both(x)[0])
+    np.testing.assert_array_equal(large, jax.jit(both)(x)[1])
+
+
+def test_a_tolerance_of_zero_that_is_missed_still_gives_the_best_plan():
+    repair = lb.repair(lambda x: jnp.mean(x * x) - jnp.mean(x) ** 2, metric="rms", tolerance=0)
+    with pytest.raises(lb.TargetNotReachedError, match=r"has 7\.\d+ correct digits"):
+        repair(jnp.linspace(999.0, 1001.0, 64))
+
+
+def test_a_metric_with_other_parameters_is_refused_at_once():
+    with pytest.raises(TypeError, match=r"metric must take \(value, reference\)"):
+        lb.audit(jnp.exp, metric=lambda value: 0.0)

@@ -156,3 +156,28 @@ def test_nnx_modules_are_numbered():
     model = nnx.Sequential(*(nnx.Linear(3, 3, rngs=nnx.Rngs(i)) for i in range(3)))
     report = lb.audit(lambda model, x: model(x) / 3)(model, np.float32([[1, 2, 3]]))
     assert {s.name.rpartition("/")[2] for s in report.scopes} >= {f"Linear_{i}" for i in range(3)}
+
+
+def test_a_function_that_is_one_loop_over_blocks_numbers_them():
+    def block(x):
+        return x + jnp.sin(x)
+
+    def network(x):
+        for _ in range(3):
+            x = block(x)
+        return x
+
+    for fun in (network, lambda x: network(x)):  # a loop around the audit numbers nothing
+        names = {scope.name for scope in lb.audit(fun)(jnp.linspace(0.1, 1, 8)).scopes}
+        assert names == {"block_0", "block_1", "block_2"}
+
+
+def test_a_step_may_return_an_equinox_model():
+    @eqx.filter_jit
+    def step(model, x):
+        return eqx.apply_updates(model, eqx.filter_grad(lambda m: m(x).sum())(model))
+
+    model, x = eqx.nn.MLP(4, 4, 4, 1, key=jax.random.key(0)), jnp.ones(4)
+    report = lb.audit(step)(model, x)
+    assert (report.verdict, len(report.outputs)) == ("accurate", 4)
+    np.testing.assert_array_equal(report.value.layers[0].bias, step(model, x).layers[0].bias)

@@ -215,3 +215,36 @@ def test_the_time_may_run_out_at_any_point(allowed, monkeypatch):
     assert report.verdict in ("faulty", "unknown") and report.to_html()
     assert allowed < 15 or report.digits == 0
     assert allowed < 39 or report.findings
+
+
+@pytest.mark.parametrize(
+    "residual",
+    [
+        lambda a, b: a @ jnp.linalg.solve(a, b) - b,
+        lambda a, b: jnp.sin(a) ** 2 + jnp.cos(a) ** 2 - 1,
+    ],
+)
+def test_a_residual_whose_true_value_is_zero_is_no_fault(residual):
+    report = lb.audit(residual)(f32(rng().normal(size=(4, 4))), f32([0.1, 0.2, 0.3, 0.4]))
+    assert (report.verdict, report.findings) == ("expected", [])
+    assert "true result is zero" in reason(report)
+
+
+def test_a_zero_that_an_earlier_loss_spoils_is_still_a_fault():
+    report = lb.audit(lambda a, b: (a + b) - a - b)(f32(1e8), f32(1.1))
+    assert report.verdict == "faulty"
+
+
+@pytest.mark.parametrize("steps", [10, 25])
+def test_a_linear_recurrence_is_unstable_and_never_chaotic(steps):
+    def integral(e):
+        return lax.fori_loop(1, steps, lambda n, last: 1 - n * last, 1 - 1 / e)
+
+    report = lb.audit(integral)(f32(np.e))
+    assert [finding.kind for finding in report.findings] == ["instability"]
+
+
+def test_a_stored_verdict_must_be_one_of_the_four():
+    text = lb.audit(lambda x, y: x + y - x)(1e8, 1.0).to_json()
+    with pytest.raises(ValueError, match="damaged: its verdict"):
+        lb.Report.from_json(text.replace('"verdict":"faulty"', '"verdict":"x"'))

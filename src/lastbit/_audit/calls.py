@@ -18,7 +18,9 @@ class Caller:
         self, get_fun: Callable[[], Callable[..., Any]], get_outputs: Any = lambda: None
     ) -> None:
         def flat(shape: CallShape, *inputs: Any) -> Any:
-            return picked(get_outputs(), shape.flat(get_fun())(*inputs))
+            result = picked(get_outputs(), shape.flat(get_fun())(*inputs))
+            # An equinox model has such leaves, and `jax.jit` cannot return them.
+            return jax.tree.map(lambda x: None if callable(x) or isinstance(x, str) else x, result)
 
         flat.__name__ = flat.__qualname__ = name_of(get_fun())  # for JAX's error messages
         self._jitted = jax.jit(flat, static_argnums=0)

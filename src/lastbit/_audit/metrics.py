@@ -1,5 +1,6 @@
 """The user's own measure: `metric=` and `outputs=`."""
 
+import inspect
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -62,6 +63,11 @@ class Metric:
             isinstance(self.given, str) and self.given in _BUILT_IN
         ):
             raise ValueError(f"There is no metric {self.given!r}. Use {_ALLOWED}.")
+        if inspect.isfunction(self.given):
+            try:
+                inspect.signature(self.given).bind(None, None)
+            except TypeError as error:
+                raise TypeError(f"The metric must take (value, reference): {error}.") from None
 
     @property
     def name(self) -> str:
@@ -132,7 +138,8 @@ def picked(outputs: Callable[[Any], Any] | None, result: Any) -> Any:
         return result
     paths = [f"result{jax.tree_util.keystr(path)}" for path, _ in jax.tree.leaves_with_path(result)]
     more = f" and {len(paths) - _MOST_PATHS} more" * (len(paths) > _MOST_PATHS)
-    choices = f"The function returns {', '.join(paths[:_MOST_PATHS])}{more}."
+    listed = "one array" if paths == ["result"] else ", ".join(paths[:_MOST_PATHS])
+    choices = f"The function returns {listed}{more}."
     try:
         part = outputs(result)
     except (LookupError, AttributeError, TypeError) as error:

@@ -44,6 +44,8 @@ def warning(report: Report) -> str:
     if report.trusted:
         return ""
     doubt = report._diagnosis.doubt
+    if not report._diagnosis.reference:
+        return "The time ran out before the reference was computed. Allow more seconds."
     if report.verdict == "expected":  # chaos, which was seen while the reference still held
         return f"The true result is not known, so `accurate` is not trusted. {doubt}"
     unknown = "so the verdict is unknown and every figure may be wrong"

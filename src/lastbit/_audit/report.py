@@ -125,7 +125,9 @@ class Report:
         A NaN that an unsettled reference shares, as after an overflow of both, has none.
         """
         has_nan = any(output._reference_has_nan for output in self.outputs)
-        if not self.trusted and (has_nan or not self._diagnosis.reference):
+        if not self._diagnosis.reference:
+            return -math.inf
+        if not self.trusted and has_nan:
             return 0.0
         return min((output.digits for output in self.outputs), default=math.inf)
 

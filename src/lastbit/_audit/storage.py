@@ -76,6 +76,8 @@ def _diagnosis(data: dict[str, Any]) -> Diagnosis:
     for key in ("doubt", "findings"):
         records.member(data, key, Any, "report")
     diagnosis: Diagnosis = records.decode(data, Diagnosis, "report")
+    if diagnosis.verdict not in ("", "accurate", "expected", "faulty", "unknown"):
+        raise records.Malformed(f"its verdict is {diagnosis.verdict!r}")
     if any(len(loop.steps) != len(loop.digits_lost) for loop in diagnosis.loops):
         raise records.Malformed("a loop should have as many steps as figures")
     for name in {tensor.dtype for tensor in diagnosis.tensors}:

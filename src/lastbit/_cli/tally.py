@@ -91,7 +91,10 @@ def _cells(row: Row) -> list[str]:
         return [*cells, *phrases.output_cells(output), row.worst.verdict, output.path]
     if not row.worst:
         return [*cells, f"not audited: {row.reason}"]
-    return [*cells, "returns no floats" if row.worst._diagnosis.reference else "the time ran out"]
+    return [
+        *cells,
+        "returns no floats" if row.worst._diagnosis.reference else "unknown: the time ran out",
+    ]
 
 
 def _notes(row: Row) -> list[str]:

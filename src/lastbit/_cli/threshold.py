@@ -9,5 +9,7 @@ def shortfall(name: str, digits: float, wanted: float | None) -> str | None:
     """The line to print if `digits` is too few."""
     if wanted is None or digits >= wanted:
         return None
+    if digits == -math.inf:
+        return printable(f"lastbit: the time ran out before the digits of {name} were known.")
     shown = math.floor(100 * digits) / 100  # rounding up could reach the threshold
     return printable(f"lastbit: {name} has {shown:.2f} correct digits, fewer than {wanted:g}.")

@@ -39,6 +39,9 @@ class _Replayer:
             self._table[i] = [site_mode(node.site, mode if found else None) for mode in Mode]
         self.choices = tuple(frozenset(map(Mode, row[list(ways)])) for row in self._table)
 
+    def units_of(self, sites: Collection[int]) -> set[int]:
+        return set(self._units[list(sites)].tolist())
+
     def modes(self, by_unit: np.ndarray) -> np.ndarray:
         return self._table[np.arange(len(self._units)), np.append(by_unit, 0)[self._units]]
 
@@ -55,6 +58,16 @@ class Experiments:
         self._goal, self._options, self._trials = goal, options, list(goal.trials)
         subjects = {trial.subject for trial in goal.trials}
         self._replayers = {s: _Replayer(s, units, ways, site_mode) for s in subjects}
+
+    def heeded(self, units: list[int]) -> list[int]:
+        """Those that feed a judged result: no experiment would show the harm to any other."""
+        if self._goal.wish.outputs is None:
+            return units
+        trial = self._goal.trials[0]
+        last = frozenset().union(*trial.judged(trial.subject.flow.outputs))
+        sites = {*last, *trial.subject.flow.upstream(last)}
+        feeding = self._replayers[trial.subject].units_of(sites)
+        return [unit for unit in units if unit in feeding]
 
     def _error(self, trial: Trial, modes: np.ndarray) -> float:
         replayer, words = self._replayers[trial.subject], trial.truth.words

@@ -61,7 +61,9 @@ class Wish:
         return -math.inf if self.metric else max(precision(dtype) * math.log10(2) - 1, 0.0)
 
     def over_tolerance(self, figure: float) -> float:
-        return figure / self.tolerance if self.tolerance else _CEILING * (figure > 0)
+        if self.tolerance:
+            return figure / self.tolerance
+        return 2 + _CEILING * figure if figure else 0.0  # of two misses, one is still nearer
 
 
 @dataclass(frozen=True)

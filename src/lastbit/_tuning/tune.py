@@ -61,6 +61,7 @@ def _find(dtype: np.dtype, search: Search) -> Plan:
             functools.partial(_site_mode, dtype),
             narrow=dtype,
         )
+        products, others = experiments.heeded(products), experiments.heeded(others)
         plain = np.full(len(search.units), Mode.TRACED, np.int8)
         experiments.add_variants(
             plain, 8, functools.partial(neighbour, bits=max(precision(dtype), 8))

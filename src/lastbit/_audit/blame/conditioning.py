@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from lastbit._audit.blame.attribution import Attribution, Case
-from lastbit._audit.blame.loops import Growth
+from lastbit._audit.blame.loops import Growth, is_linear
 from lastbit._audit.blame.replays import distance_to_go
 from lastbit._audit.target import Gap
 from lastbit._engine.cache import anywhere
@@ -67,12 +67,12 @@ def input_gap(case: Case, enough: float, everything: bool = False) -> Gap:
 
 
 def chaos_of(case: Case, found: Attribution) -> Growth | None:
-    """In chaos the values stay in bounds, and an error in the inputs grows as a rounding does."""
+    """Chaos is nonlinear and stays in bounds. An input's error grows in it as a rounding does."""
     if case.is_broken or found.compiled.largest < 10 * case.unit:
         return None
     error, enough = min(found.traced.largest, 1.0), found.compiled.norm / 100
     growth = next((g for g in found.growths if not g.blows_up and g.error >= error / 100), None)
-    if growth is None:
+    if growth is None or is_linear(case.places, growth.node):
         return None
     # A solver's search directions go astray, and yet it converges.
     if any(solver.node is growth.node for solver in case.solvers):

@@ -1,13 +1,14 @@
 """Loops that lose digits by their nature: those whose error grows exponentially, and solvers."""
 
 import bisect
+import functools
 import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from lastbit._audit.blame.places import Places
-from lastbit._audit.blame.suspects import ADDITIONS
+from lastbit._audit.blame.places import CASTS, Places
+from lastbit._audit.blame.suspects import ADDITIONS, SUMS
 from lastbit._audit.locations import locate
 from lastbit._engine.blocks import Node
 from lastbit._engine.dataflow import spread
@@ -73,6 +74,28 @@ def _growth(
     return Growth(
         node, steps_per_digit, gone, steps[-1], horizon, is_steady, blows_up, min(errors[-1], 1.0)
     )
+
+
+def is_linear(places: Places, node: Node) -> bool:
+    """Whether a loop is linear in the values that it carries."""
+    flow, inside = places.flow, set(node.inner_sites)
+
+    @functools.cache
+    def is_carried(site: int) -> bool:
+        return site in inside and not flow.sources(site).isdisjoint(
+            [site, *flow.downstream([site])]
+        )
+
+    def bends(site: int) -> bool:
+        name = places.nodes[site].site.name
+        carried = (any(map(is_carried, sources)) for sources in flow.operands[site])
+        if name in ("mul", "dot_general", "conv_general_dilated"):
+            return all(carried)
+        if name == "div":
+            return list(carried)[1]
+        return name not in ADDITIONS | SUMS | CASTS | {"neg"} and any(carried)
+
+    return not any(map(bends, inside)) and any(map(is_carried, inside))
 
 
 @dataclass(frozen=True)

@@ -2,11 +2,11 @@
 
 import functools
 from collections import defaultdict
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from lastbit._audit.blame.scopes import is_module_frame, scopes_of
+from lastbit._audit.blame.scopes import is_module_frame, scopes_of, shared_depth
 from lastbit._audit.findings import Location
 from lastbit._audit.locations import locate, location_of
 from lastbit._engine.blocks import Node, callers
@@ -65,7 +65,7 @@ class Places:
         self.subject, self.nodes, self.flow = subject, subject.graph.nodes, subject.flow
         location = functools.cache(location_of)
         stacks = [_stack(node.site) for node in self.nodes]
-        shared = _shared_depth(stacks)
+        shared = shared_depth([node.site for node in self.nodes], stacks)
         self._stacks = [stack[shared:] for stack in stacks]
         self.locations: list[Location] = []
         for node, stack in zip(self.nodes, stacks, strict=True):
@@ -86,12 +86,3 @@ def _stack(site: Site) -> tuple[_Frame, ...]:
     frames = [_Frame(*(getattr(f, name) for name in _Frame._fields)) for f in kept]
     # The traceback of a backward site repeats the frames of the call around it.
     return tuple(dict.fromkeys(reversed(frames)))
-
-
-def _shared_depth(stacks: list[tuple[Any, ...]]) -> int:
-    """How many frames are the same call for every site, as those around the audit are."""
-    stacks = list(set(filter(None, stacks)))
-    depth = 0
-    while stacks and all(len(s) > depth + 1 and s[depth] == stacks[0][depth] for s in stacks):
-        depth += 1
-    return depth

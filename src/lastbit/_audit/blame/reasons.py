@@ -28,6 +28,13 @@ def rounding(dtype: np.dtype, like_inputs: bool) -> str:
     return reason + " Rounding the inputs would cost about as much." * like_inputs
 
 
+def residual(dtype: np.dtype) -> str:
+    return (
+        "The true result is zero, so it has no digits to keep. What the function returns is "
+        f"ordinary rounding in {dtype}: judge it by its absolute error."
+    )
+
+
 def ties(dtype: np.dtype) -> str:
     return f"Ordinary rounding in {dtype} decides a near tie otherwise than the reference does."
 

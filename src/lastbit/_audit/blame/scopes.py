@@ -15,7 +15,7 @@ Path = tuple[str, ...]
 # The names that JAX, equinox and plans add by themselves.
 _NOT_THE_USERS = ("checkpoint", "rematted_computation", "eqx.", "lastbit.")
 _LOOPS = (ast.For, ast.While, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
-_MODULES = tuple(os.path.join(*parts, "") for parts in (("nnx", "nn"), ("equinox", "nn")))
+_MODULES = tuple(name.replace("/", os.sep) for name in ("nnx/nn/", "nnx/helpers.py", "equinox/nn/"))
 
 
 def is_module_frame(frame: Any) -> bool:
@@ -30,18 +30,37 @@ def _named(site: Site) -> Path:
 
 
 @functools.lru_cache(maxsize=64)
-def _looping_lines(source: str) -> frozenset[int] | None:
+def _loops_and_functions(source: str) -> list[Any] | None:
+    """Each comes after those around it."""
     try:
-        loops = [node for node in ast.walk(ast.parse(source)) if isinstance(node, _LOOPS)]
+        nodes = ast.walk(ast.parse(source))
     except (SyntaxError, ValueError):
         return None
-    return frozenset(n for loop in loops for n in range(loop.lineno, (loop.end_lineno or 0) + 1))
+    return [node for node in nodes if isinstance(node, (*_LOOPS, ast.FunctionDef, ast.Lambda))]
 
 
 def _is_in_a_loop(frame: Any) -> bool:
+    """Of its own function. Without the source, it may be."""
     source = "".join(linecache.getlines(frame.file_name))
-    lines = _looping_lines(source) if source else None
-    return lines is None or frame.start_line in lines
+    if (nodes := _loops_and_functions(source) if source else None) is None:
+        return True
+    at = frame.start_line, frame.start_column or 0
+    around = [n for n in nodes if (n.lineno, n.col_offset) <= at < (n.end_lineno, n.end_col_offset)]
+    return bool(around) and isinstance(around[-1], _LOOPS)
+
+
+def shared_depth(sites: Sequence[Site], stacks: Sequence[tuple[Any, ...]]) -> int:
+    """How many frames are the same call for every site, as those around the audit are."""
+    repeats = Counter(
+        (stack, site.name) for site, stack in zip(sites, stacks, strict=True) if stack
+    )
+    each, depth = list({stack for stack, _ in repeats}), 0
+    while each and all(len(s) > depth + 1 and s[depth] == each[0][depth] for s in each):
+        depth += 1
+    if min(repeats.values(), default=1) > 1:  # the whole function may be one loop over blocks
+        if not all(any(map(_is_in_a_loop, stack[depth:])) for stack in each):
+            return max((i for i in range(depth) if _is_in_a_loop(each[0][i])), default=depth)
+    return depth
 
 
 def _name(frame: Any) -> str:

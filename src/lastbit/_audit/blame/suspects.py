@@ -141,8 +141,9 @@ class Suspect:
             return "narrowing cast"
         if grows and self.error_after > 4 * self.unit:
             values = (result, *self.operands) if name not in SUMS | ADDITIONS else ()
-            sizes = [self.run.largest, *(abs(x.accurate) for x in values)]
-            if any(0 < size < float(info.tiny) for size in sizes):
+            # A true zero is tiny in the reference alone, by the reference's own rounding.
+            shown = [(self.run.largest, result), *((abs(x.accurate), x) for x in values)]
+            if any(size and max(size, abs(x.value) / 2) < float(info.tiny) for size, x in shown):
                 return "underflow"
         if name in CASTS:
             return "narrowing cast"

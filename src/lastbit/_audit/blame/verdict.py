@@ -91,7 +91,19 @@ class Judge:
             culprit = contraction(case, found, lineup)
             if culprit.is_firm or self._short >= _ILL:
                 return self._unexcused([culprit]), ""
-        return self._unexcused(lineup.losses()) or self._unexplained(), ""
+        if self._is_residual(losses := lineup.losses()):
+            return (), reasons.residual(case.dtype)
+        return self._unexcused(losses) or self._unexplained(), ""
+
+    def _is_residual(self, losses: Sequence[Culprit]) -> bool:
+        """Whether the true result is zero, and only the difference that gives it loses digits."""
+        if not losses or not self._target or self._target.scale > self._target.leaf.noise:
+            return False
+        results = [(culprit, culprit.worst.result) for culprit in losses]
+        return all(
+            c.kind == "cancellation" and not c.is_firm and abs(x.accurate) <= 1e-6 * abs(x.value)
+            for c, x in results
+        )
 
     def _unexplained(self) -> Sequence[Culprit]:
         """Most of the digits of a well-conditioned problem do not go to ordinary rounding."""
