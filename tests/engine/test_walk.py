@@ -11,6 +11,7 @@ from jax import lax
 import lastbit as lb
 from lastbit._audit.blame import examiner
 from lastbit._engine import blocks, products, tape
+from lastbit._engine.subject import Subject
 
 f32, bf16 = np.float32, jnp.bfloat16
 RNG = np.random.default_rng(0)
@@ -134,7 +135,7 @@ def test_the_shares_are_those_of_exact_arithmetic():
 def test_what_is_computed_again_gives_the_same_shares(steps, monkeypatch, attributions):
     args = f32(RNG.uniform(0.5, 1.5, 8)), f32(RNG.uniform(0.8, 1.0, steps))
     lb.audit(lambda *args: scanned(*args))(*args)
-    monkeypatch.setattr(blocks, "_SEGMENT", 10)
+    monkeypatch.setattr(blocks, "_SEGMENT", 1)
     for name in ("_TAPE_BYTES", "_MARK_BYTES", "_BUFFER_BYTES"):
         monkeypatch.setattr(tape, name, 0)
     lb.audit(lambda *args: scanned(*args))(*args)
@@ -199,3 +200,14 @@ def test_keys_and_random_draws_pass_through_a_long_loop():
 
     report = lb.audit(walk)(jax.random.key(0), f32(1))
     assert report.verdict == "accurate" and (report.value[1] == report.accurate[1]).all()
+
+
+def test_a_block_is_cut_between_its_layers_and_not_where_they_are_wide(monkeypatch):
+    def layers(x):
+        for _ in range(4):
+            x = jnp.sin(jnp.outer(x, x)).sum(0)
+        return x
+
+    monkeypatch.setattr(blocks, "_SEGMENT", 3000)
+    block = Subject(jax.make_jaxpr(layers)(np.ones(64, f32))).graph.block
+    assert [block.nodes[cut - 1].site.name for cut in block.cuts[1:]] == ["reduce_sum"] * 3

@@ -17,6 +17,8 @@ from lastbit._interpreter.walk import (
 )
 
 _SEGMENT = 1 << 22  # elements, which the adjoint computes again and holds at once
+_LONGEST = 8  # times that
+_MOST_KEPT = 16  # a narrow place keeps one element in so many of its segment's
 
 
 class Kind(enum.Enum):
@@ -101,16 +103,27 @@ class Block:
                 yield from block.every_node()
 
     def close(self, outputs: list[int]) -> "Block":
-        self.outputs, read, elements = outputs, set(outputs), 0
+        self.outputs, read = outputs, set(outputs)
         for node in reversed(self.nodes):
             node.dead = list({*node.inputs, *node.outputs} - read)
             read.update(node.inputs)
-        for position, node in enumerate(self.nodes):
-            if elements > _SEGMENT:
-                self.cuts.append(position)
-                elements = 0
-            elements += sum(getattr(aval, "size", 0) for aval in node.site.out_avals)
+        self.cuts += _cuts(self.nodes)
         return self
+
+
+def _cuts(nodes: Sequence[Node]) -> Iterator[int]:
+    """The tape keeps all that is alive at a cut. So a segment runs on to a narrow place, such as
+    the end of a layer, if one comes soon."""
+    made, kept = 0, 0
+    alive: dict[int, int] = {}
+    for position, node in enumerate(nodes):
+        if made > _SEGMENT and (kept * _MOST_KEPT <= made or made > _LONGEST * _SEGMENT):
+            yield position
+            made, kept, alive = 0, 0, {}
+        sizes = [getattr(aval, "size", 0) for aval in node.site.out_avals]
+        alive.update(zip(node.outputs, sizes, strict=True))
+        made += sum(sizes)
+        kept += sum(sizes) - sum(alive.pop(slot, 0) for slot in node.dead)
 
 
 def is_input(site: Site) -> bool:
