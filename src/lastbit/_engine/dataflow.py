@@ -15,12 +15,12 @@ class Dataflow:
     def __init__(self, graph: Graph, inputs: int) -> None:
         self.operands: list[list[Sites]] = [[] for _ in graph.nodes]
         self.tests: dict[Node, Sites] = {}  # the sites that decide whether each while loop goes on
-        self._inputs = [frozenset([-1 - i]) for i in range(inputs)]
+        given = [frozenset([-1 - i]) for i in range(inputs)]
         self.arguments: list[Sites] = [_NONE] * len(graph.nodes)  # that each site reads itself
-        self.outputs = list(map(_made, self._follow(graph.block, self._inputs)))
+        self.outputs = list(map(_made, self._follow(graph.block, given)))
         self.readers: list[set[int]] = [set() for _ in graph.nodes]
-        for site, operands in enumerate(self.operands):
-            for source in _NONE.union(*operands):
+        for site in range(len(graph.nodes)):
+            for source in self.sources(site):
                 self.readers[source].add(site)
 
     def _follow(self, block: Block, inputs: list[Sites]) -> list[Sites]:

@@ -82,9 +82,7 @@ def is_linear(places: Places, node: Node) -> bool:
 
     @functools.cache
     def is_carried(site: int) -> bool:
-        return site in inside and not flow.sources(site).isdisjoint(
-            [site, *flow.downstream([site])]
-        )
+        return site in inside and site in flow.downstream([site])
 
     def bends(site: int) -> bool:
         name = places.nodes[site].site.name
