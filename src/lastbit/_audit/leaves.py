@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from lastbit._engine.cache import anywhere
+from lastbit._engine.arrays import anywhere
 from lastbit._engine.shards import to_host
 from lastbit._engine.values import finite_or_zero, in_float64
 from lastbit._formats import is_complex

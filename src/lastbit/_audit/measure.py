@@ -1,6 +1,5 @@
 """From results and their references to errors and digits. Large ones stay on their devices."""
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -10,8 +9,7 @@ import numpy as np
 
 from lastbit._audit.leaves import Leaf, distance, reference_terms, sizes_of, widen
 from lastbit._audit.report import Output
-from lastbit._engine.cache import anywhere, by_blocks
-from lastbit._engine.shards import to_host
+from lastbit._engine.arrays import by_blocks
 from lastbit._formats import FLOAT64, precision
 from lastbit._formats.ulps import ulp
 
@@ -26,14 +24,14 @@ def _ulp(xp: Any, sizes: Any, dtype: np.dtype, words: int) -> Any:
     return (fields << 52).view(FLOAT64)
 
 
-@anywhere
-def _errors(xp: Any, value: Any, exact: Any, *, dtype: np.dtype) -> Any:
+def _errors(leaf: Leaf) -> tuple[list[float], list[int]]:
     """The largest error, size, relative error and ulps; any true NaN; and the counts by ulps."""
-    tops, counts = by_blocks(xp, functools.partial(_of_block, xp, dtype), value, exact)
-    return tops.max(0), counts.sum(0)
+    tops, counts = np.hsplit(_block_errors(leaf.value, leaf.reference, dtype=leaf.dtype), [5])
+    return tops.max(0).tolist(), counts.sum(0).astype(int).tolist()
 
 
-def _of_block(xp: Any, dtype: np.dtype, value: Any, exact: Any) -> Any:
+@by_blocks
+def _block_errors(xp: Any, value: Any, exact: Any, *, dtype: np.dtype) -> Any:
     reference = reference_terms(exact, xp)
     errors, sizes = distance(widen(value, xp), reference, xp), sizes_of(reference, xp)
     ulps = xp.asarray(errors / _ulp(xp, sizes, dtype, len(value)))
@@ -42,10 +40,8 @@ def _of_block(xp: Any, dtype: np.dtype, value: Any, exact: Any) -> Any:
     # The exponent field of the float just below an error is its bin: up to 1/2, 1, 2, 4 and so on.
     fields = (xp.asarray(xp.maximum(ulps, 0.5)).view(np.int64) - 1) >> 52
     bins = xp.where(xp.isinf(ulps), _BINS, xp.minimum(fields - 1021, _BINS - 1))
-    if xp is np:
-        return np.array(tops, float), np.bincount(bins.ravel(), minlength=_BINS + 1)
-    counts = xp.zeros(_BINS + 1, int).at[bins.astype(np.int8)].add(1, wrap_negative_indices=False)
-    return xp.array(tops, float), counts
+    counts = xp.bincount(bins.ravel(), **{"minlength" if xp is np else "length": _BINS + 1})
+    return xp.concatenate([xp.array(tops, float), counts])
 
 
 def measure(leaves: Sequence[Leaf], elementwise: bool) -> tuple[list[Output], list[float]]:
@@ -53,10 +49,7 @@ def measure(leaves: Sequence[Leaf], elementwise: bool) -> tuple[list[Output], li
 
     They are judged together, since a zero has no scale of its own.
     """
-    found = [
-        [to_host(x).tolist() for x in _errors(leaf.value, leaf.reference, dtype=leaf.dtype)]
-        for leaf in leaves
-    ]
+    found = list(map(_errors, leaves))
     overall = max((tops[1] for tops, _ in found), default=0.0)
     outputs, scales = [], []
     for leaf, ((error, size, relative, ulps, has_nan), counts) in zip(leaves, found, strict=True):

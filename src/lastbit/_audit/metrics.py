@@ -12,7 +12,7 @@ import numpy as np
 
 from lastbit._audit.leaves import distance, reference_terms, sizes_of
 from lastbit._audit.target import as_words
-from lastbit._engine.cache import anywhere
+from lastbit._engine.arrays import anywhere
 from lastbit._engine.shards import to_host
 from lastbit._engine.subject import wide_context
 from lastbit._formats import is_complex, is_inexact

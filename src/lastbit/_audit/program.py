@@ -22,7 +22,7 @@ from lastbit._audit.progress import progress
 from lastbit._audit.referee import WIDTH_NAMES, Call, Referee, Result, Truth
 from lastbit._audit.report import Report
 from lastbit._audit.target import targets_of
-from lastbit._engine.cache import is_for_host
+from lastbit._engine.arrays import is_for_host
 from lastbit._engine.deadline import Deadline, OutOfTime
 from lastbit._engine.shards import local_copy, placed_like, spans_processes
 from lastbit._engine.subject import Subject, wide_context, with_automatic_axes
@@ -95,9 +95,8 @@ class Program:
         referee, graph, shadow, known = self._referee, self._subject.graph, None, None
         graph.spread_like(call.arrays)
         # Where no float decides anything, the shadow run's true half is the reference.
-        is_one_pass = options.blame and not (
-            referee.is_huge or call.deadline.is_set or graph.decides
-        )
+        is_in_parts = referee.is_huge and len(words) > 1
+        is_one_pass = options.blame and not (is_in_parts or call.deadline.is_set or graph.decides)
         if is_one_pass and referee.least_words == 1:
             shadow = ShadowRun(self._subject, call.arrays, 1, call.deadline)
             known = list(map(exact_of, shadow.outputs))

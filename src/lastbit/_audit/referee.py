@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -11,7 +11,8 @@ import numpy as np
 
 from lastbit._audit.leaves import Leaf, distance, identical, reference_terms, sizes_of
 from lastbit._audit.target import as_words
-from lastbit._engine.cache import LARGE, anywhere, by_blocks
+from lastbit._engine.arrays import LARGE, by_blocks
+from lastbit._engine.blocks import Node
 from lastbit._engine.deadline import Deadline, OutOfTime
 from lastbit._engine.kernels import Mode
 from lastbit._engine.perturbed import AMPLITUDE
@@ -71,8 +72,9 @@ class Truth:
 @dataclass(frozen=True)
 class Call:
     arrays: Sequence[Any]
-    elementwise: bool
-    deadline: Deadline
+    elementwise: bool = False
+    deadline: Deadline = field(default_factory=Deadline)
+    long_loops: set[Node] = field(default_factory=set)
 
 
 def grouped(results: Sequence[Result], outputs: Sequence[Any]) -> list[list[Any]]:
@@ -97,12 +99,11 @@ class Referee:
         self.least_words = words_needed(subject.jaxpr)
         self.is_huge = sum(getattr(a, "size", 0) for a in subject.jaxpr.out_avals) > HUGE
 
-    def run(
-        self, lanes: Replay, arrays: Sequence[Any], deadline: Deadline | None = None
-    ) -> list[list[Any]]:
+    def run(self, lanes: Replay, call: Call) -> list[list[Any]]:
         block, finish = self._subject.graph.block, self._compact if self.is_huge else None
+        walk = Walk(lanes, call.deadline, long_loops=call.long_loops)
         with wide_context():
-            return self._held(Walk(lanes, deadline).block(block, arrays, finish))
+            return self._held(walk.block(block, call.arrays, finish))
 
     def _held(self, outputs: Any) -> list[list[Any]]:
         return [
@@ -120,7 +121,7 @@ class Referee:
         return compact if to_host(fits) else x
 
     def settle(self, arrays: Sequence[Any], elementwise: bool) -> Truth:
-        call = Call(arrays, elementwise, Deadline())
+        call = Call(arrays, elementwise)
         return self.widened(call, self.narrowest(call))
 
     def narrowest(self, call: Call, outputs: Sequence[Any] | None = None) -> Truth:
@@ -131,11 +132,11 @@ class Referee:
         """
         words = self.least_words
         if outputs is None:
-            references = self.run(Replay.reference(words), call.arrays, call.deadline)
+            references = self.run(Replay.reference(words), call)
         else:
             references = self._held(outputs)
         try:
-            moved = self.run(Replay.reference(words, np.True_), call.arrays, call.deadline)
+            moved = self.run(Replay.reference(words, np.True_), call)
         except OutOfTime:
             return Truth(words, references, [0.0] * len(references), _UNCHECKED)
         return self._checked(words, references, moved, call.elementwise)
@@ -144,9 +145,7 @@ class Referee:
         """Until it settles. There is the memory for `most_words`."""
 
         def attempt(lanes: Callable[[np.bool_], Replay], words: int) -> Truth:
-            runs = (
-                self.run(lanes(flag), call.arrays, call.deadline) for flag in (np.False_, np.True_)
-            )
+            runs = (self.run(lanes(flag), call) for flag in (np.False_, np.True_))
             return self._checked(words, next(runs), next(runs), call.elementwise)
 
         try:
@@ -187,15 +186,8 @@ class Referee:
         found = {}
         for i, result in enumerate(self._results):
             if result.is_judged and is_inexact(result.dtype):
-                figures = _movement(
-                    references[i],
-                    moved[i],
-                    result=replace(result, path=""),
-                    words=words,
-                    by_element=elementwise,
-                    is_wider=words > self.least_words,
-                )
-                found[i] = to_host(figures).tolist()
+                is_wider = words > self.least_words
+                found[i] = _movement(references[i], moved[i], result, words, elementwise, is_wider)
         overall = max((size for _, size, _ in found.values()), default=0.0)
         noise, unsettled, is_gross = [0.0] * len(references), [], True
         for i, result in enumerate(self._results):
@@ -229,27 +221,30 @@ def _tolerances(result: Result, words: int) -> tuple[float, float]:
     return 2.0**-bits, float(info.tiny) if is_float64 else float(info.smallest_subnormal) / 4
 
 
-@anywhere
 def _movement(
-    xp: Any, exact: Any, moved: Any, *, result: Result, words: int, by_element: bool, is_wider: bool
+    exact: Any, moved: Any, result: Result, words: int, by_element: bool, is_wider: bool
 ) -> Any:
     """The largest estimated error and size, and the largest excess over a tolerance."""
-    figures = functools.partial(_movement_in_block, xp, result, words, by_element, is_wider)
-    # An element is judged by the largest of the whole array.
-    return figures(exact, moved) if by_element else by_blocks(xp, figures, exact, moved).max(0)
+    unit = _tolerances(result, words)[0] if by_element else None
+    figures = functools.partial(_block_movement, exact, moved, dtype=result.dtype, unit=unit)
+    found = figures(None).max(0)
+    if by_element and is_wider:  # an element that stays zero in a wider reference is zero
+        found = figures(found[1]).max(0)
+    return found.tolist()
 
 
-def _movement_in_block(
-    xp: Any, result: Result, words: int, by_element: bool, is_wider: bool, exact: Any, moved: Any
+@by_blocks
+def _block_movement(
+    xp: Any, exact: Any, moved: Any, zero_scale: Any, *, dtype: Any, unit: float | None
 ) -> Any:
     exact, moved = reference_terms(exact, xp), reference_terms(moved, xp)
     errors, sizes = distance(exact, moved, xp) / _EXAGGERATION, sizes_of(exact, xp)
     if xp is not np or not np.isfinite(errors).all():
-        top = float(jnp.finfo(result.dtype).max)
+        top = float(jnp.finfo(dtype).max)
         both_overflow = (xp.abs(moved[0]) >= top) & (xp.abs(exact[0]) >= top)
         errors = xp.where(both_overflow & ((moved[0].real > 0) == (exact[0].real > 0)), 0, errors)
     largest, excess = sizes.max(initial=0), 0.0
-    if by_element:  # an element that stays zero in a wider reference is zero
-        scales = xp.where(sizes <= errors, largest, sizes) if is_wider else sizes
-        excess = (errors - _tolerances(result, words)[0] * scales).max(initial=0)
+    if unit is not None:
+        scales = sizes if zero_scale is None else xp.where(sizes <= errors, zero_scale, sizes)
+        excess = (errors - unit * scales).max(initial=0)
     return xp.array([errors.max(initial=0), largest, excess], float)

@@ -10,8 +10,7 @@ import numpy as np
 from lastbit._audit.leaves import Leaf, distance, reference_terms, sizes_of
 from lastbit._audit.measure import measure
 from lastbit._audit.report import Output
-from lastbit._engine.cache import anywhere
-from lastbit._engine.shards import to_host
+from lastbit._engine.arrays import by_blocks
 from lastbit._engine.values import terms_of
 from lastbit._words import Words
 
@@ -25,7 +24,7 @@ class Gap(NamedTuple):
     norm: float
 
 
-@anywhere
+@by_blocks
 def _gap(xp: Any, value: Any, exact: Any, scale: Any, *, elementwise: bool, dtype: Any) -> Any:
     if dtype is not None:
         value = [Words([x.head.astype(dtype)], 1) for x in value]
@@ -33,7 +32,7 @@ def _gap(xp: Any, value: Any, exact: Any, scale: Any, *, elementwise: bool, dtyp
     errors = distance(reference_terms(value, xp), reference, xp)
     relative = errors / (sizes_of(reference, xp) if elementwise else scale)
     relative = xp.where(errors == 0, 0.0, xp.minimum(relative, _NO_DIGITS))
-    return xp.array([relative.max(initial=0), xp.sqrt((relative * relative).sum())])
+    return xp.array([relative.max(initial=0), (relative * relative).sum()])
 
 
 def as_words(x: Any) -> Words:
@@ -61,7 +60,7 @@ class Target:
             elementwise=self.elementwise and not self.output._borrows_scale,
             dtype=self.leaf.dtype if rounded and len(words) == 1 else None,
         )
-        return Gap(*to_host(found).tolist())
+        return Gap(float(found[:, 0].max()), math.sqrt(found[:, 1].sum()))
 
     def digits(self, error: float) -> float:
         full = self.output._full_digits

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from lastbit._engine.arrays import anywhere
 from lastbit._engine.blocks import Node
-from lastbit._engine.cache import anywhere
 from lastbit._engine.observation import Observer, Summary, summary_of
 from lastbit._engine.reversal import Cotangents, Reversal
 from lastbit._engine.shards import to_host
@@ -102,13 +102,15 @@ class Adjoint(Reversal):
     def _back(self, steps: Steps, marks: list[Mark], stop: int, later: Cotangents) -> Cotangents:
         while marks:
             mark = marks.pop()
+            while marks and stop - marks[-1].done <= self.walk.span_back(steps, marks[-1].done):
+                mark = marks.pop()
             later = self._between(steps.at(mark.done, mark.carry), stop, mark.tape, later)
             stop = mark.done
         return later
 
     def _between(self, steps: Steps, stop: int, tape: Tape | None, later: Cotangents) -> Cotangents:
         count, table = stop - steps.done - 1, None
-        if count >= max(self.walk.span(steps), 1):
+        if count >= max(self.walk.span_back(steps, steps.done), 1):
             return self._back(steps, self.walk.retrace(steps, stop).marks, stop, later)
         if count:
             _, ring = self.walk.run_compiled(steps, stop)

@@ -96,6 +96,16 @@ class Block:
         """The operations and bytes of one run, with each inner loop run once."""
         return sum(work(node.site, once=True) for node in self.every_node() if not node.blocks)
 
+    @functools.cached_property
+    def size(self) -> int:
+        return sum(1 for _ in self.every_node())
+
+    @functools.cached_property
+    def last_products(self) -> set[Node]:
+        """The dear nodes that make its outputs."""
+        outputs = set(self.outputs)
+        return {node for node in self.nodes if node.is_dear and outputs.issuperset(node.outputs)}
+
     def every_node(self) -> Iterator[Node]:
         for node in self.nodes:
             yield node

@@ -10,19 +10,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.extend.core import jaxpr_as_fun
 from jax.tree_util import tree_flatten, tree_unflatten
 
 from lastbit import _compat
+from lastbit._engine.arrays import LARGE, NUMPY, is_local
 from lastbit._engine.host import host_program
 from lastbit._interpreter.sites import Site
-from lastbit._words import loops
 
-LARGE = 1 << 17  # elements, from which an array stays on its devices
 SMALL = 1 << 11  # elements, up to which a kernel is not worth optimizing
 _MOST_KERNELS = 4096
-_NUMPY = (np.ndarray, np.generic)
 # Rough costs in seconds, of one operation: in NumPy, for each element, and to compile.
 _PER_CALL, _PER_ELEMENT, _TO_COMPILE, _TO_START_COMPILING = 1e-6, 8e-10, 5e-4, 0.03
 
@@ -70,17 +67,13 @@ class Kernel:
     runs: int = 1  # an estimate for one walk, over all the sites with this token
 
 
-def _is_local(x: Any) -> bool:
-    return isinstance(x, _NUMPY) or len(x.sharding.device_set) == 1
-
-
 def _signature(x: Any) -> Any:
-    if isinstance(x, _NUMPY):
+    if isinstance(x, NUMPY):
         return x.shape, x.dtype
     if isinstance(x, jax.core.Tracer):
         mesh = jax.typeof(x).sharding.mesh
     else:
-        mesh = None if _is_local(x) else getattr(x.sharding, "mesh", x.sharding)
+        mesh = None if is_local(x) else getattr(x.sharding, "mesh", x.sharding)
     return (x.shape, x.dtype) if mesh is None or mesh.empty else (x.shape, x.dtype, mesh)
 
 
@@ -88,7 +81,7 @@ class _Entry:
     """One kernel, traced for one signature."""
 
     def __init__(
-        self, fun: Callable[..., Any], leaves: Sequence[Any], is_local: bool, is_faithful: bool
+        self, fun: Callable[..., Any], leaves: Sequence[Any], stays_local: bool, is_faithful: bool
     ) -> None:
         avals = [jax.typeof(x).update(weak_type=False) for x in leaves]
         structures = []
@@ -106,11 +99,12 @@ class _Entry:
         self.traced = jax.jit(jaxpr_as_fun(jaxpr))
         options = _compat.quick_compilation(is_small and not is_faithful)
         self._compiled = jax.jit(jaxpr_as_fun(jaxpr), compiler_options=options)
-        fits = is_local and self._size < LARGE
+        fits = stays_local and self._size < LARGE
         self._host = host_program(jaxpr, not is_faithful, is_small) if fits else None
-        steps = len(self._host or ())
-        each = steps * (_PER_CALL + _PER_ELEMENT * self._size)
-        self._most_runs = (_TO_START_COMPILING + steps * _TO_COMPILE) / each if each else math.inf
+        self._most_runs = math.inf
+        if self._host and self._host.taken:
+            each = self._host.taken * (_PER_CALL + _PER_ELEMENT * self._size)
+            self._most_runs = (_TO_START_COMPILING + self._host.written * _TO_COMPILE) / each
 
     def __call__(self, leaves: Sequence[Any], runs: int) -> Sequence[Any]:
         if self._host is not None and runs <= self._most_runs:
@@ -144,11 +138,11 @@ def cached(is_faithful: bool = False) -> Callable[[Callable[..., Any]], Callable
                 bound = functools.partial(fun, kernel, **static)
                 if kernel.devices:
                     bound = functools.partial(kernel.devices.on_each, bound)
-                is_local = kernel.sharding is None and all(
+                stays_local = kernel.sharding is None and all(
                     len(signature) == 2 for signature in signatures
                 )
                 entry = _Entry(
-                    lambda *xs: bound(*tree_unflatten(tree, xs)), leaves, is_local, is_faithful
+                    lambda *xs: bound(*tree_unflatten(tree, xs)), leaves, stays_local, is_faithful
                 )
                 with _lock:
                     _entries[key] = entry
@@ -160,46 +154,3 @@ def cached(is_faithful: bool = False) -> Callable[[Callable[..., Any]], Callable
         return call
 
     return decorate
-
-
-def is_for_host(x: Any) -> bool:
-    return x.size < LARGE and _is_local(x) and isinstance(x.dtype, np.dtype)
-
-
-def anywhere(fun: Callable[..., Any]) -> Callable[..., Any]:
-    """Run `fun(xp, *arrays, **static)` with NumPy as `xp` if they are small, or else jitted."""
-
-    @functools.cache
-    def jitted(*static: tuple[str, Any]) -> Any:
-        options = _compat.quick_compilation(False)
-        return jax.jit(functools.partial(fun, jnp, **dict(static)), compiler_options=options)
-
-    @functools.wraps(fun)
-    def call(*args: Any, **static: Any) -> Any:
-        if _compat.is_tracing():
-            return fun(jnp, *args, **static)
-        leaves, tree = tree_flatten(args)
-        if not all(map(is_for_host, leaves)):
-            return jitted(*static.items())(*args)
-        with np.errstate(all="ignore"):
-            return fun(np, *tree_unflatten(tree, [np.asarray(x) for x in leaves]), **static)
-
-    return call
-
-
-def by_blocks(xp: Any, fun: Callable[..., Any], *arrays: Any) -> Any:
-    """`fun` of each block of arrays of one shape, stacked, for the caller to reduce.
-
-    XLA on CPU stores what it is about to reduce. A block's worth of that stays in the cache.
-    """
-    leaves = jax.tree.leaves(arrays)
-    size = leaves[0].size
-    if (
-        xp is not np
-        and size > 16 * LARGE
-        and all(jax.typeof(x).sharding.mesh.empty for x in leaves)
-    ):
-        if width := next((n for n in range(LARGE // 4, SMALL, -1) if size % n == 0), None):
-            blocks = jax.tree.map(lambda x: x.reshape(-1, width), arrays)
-            return loops.scan(lambda _, xs: (None, fun(*xs)), None, blocks)[1]
-    return jax.tree.map(lambda x: x[None], fun(*arrays))

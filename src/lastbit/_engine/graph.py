@@ -13,8 +13,9 @@ from jax import lax
 from jax.extend.core import Literal
 
 from lastbit import _compat
+from lastbit._engine.arrays import LARGE
 from lastbit._engine.blocks import Block, Kind, Loop, Node, callers
-from lastbit._engine.cache import LARGE, Devices, Kernel
+from lastbit._engine.cache import Devices, Kernel
 from lastbit._engine.values import Pair, wide_dtype
 from lastbit._interpreter import movement
 from lastbit._interpreter.arithmetic import Call, Run, has_float_dtype
@@ -259,8 +260,8 @@ class Graph:
 
     def _token(self, site: Site, devices: Devices | None) -> object:
         """Besides its parameters, a rule may read the policies around a site, and its literals."""
-        primitive, call, around = site.equation.primitive, self._call(site), list(callers(site))
-        carriers = tuple(id(s.equation) for s in around if s.name == CARRIER_NAME)
+        primitive, call = site.equation.primitive, self._call(site)
+        carriers = tuple(id(s.equation) for s in callers(site) if s.name == CARRIER_NAME)
         literals: Any = site.name == "polynomial" and "sinc" in callers_of(call)
         if site.name in ("mul", "sub") and has_float_dtype(site.out_avals[0]):
             literals = tuple(restored(atom, call) for atom in site.equation.invars)
@@ -270,7 +271,7 @@ class Graph:
             tuple(site.params.items()),
             tuple((getattr(a, "shape", None), getattr(a, "dtype", None)) for a in site.in_avals),
             (literals, carriers and (carriers, site.scopes), site.equation.ctx),
-            (any(s.name in ("scan", "while") for s in around), self._run.x64, self._mesh, devices),
+            (self._run.x64, self._mesh, devices),
         )
         is_shared = _compat.is_built_in(primitive) and site.name not in CONTROL and not carriers
         try:

@@ -18,7 +18,7 @@ from lastbit import _compat
 from lastbit._formats import FLOAT64, is_complex, is_inexact
 
 Step = Callable[..., Any]
-_MOST_DISPATCHES = 4  # beyond which one compiled kernel is quicker
+_MOST_IN_XLA = 4  # distinct primitives, beyond which compiling the whole kernel is quicker
 
 
 def _broadcast(shape: Any, broadcast_dimensions: Any, **_: Any) -> Step:
@@ -116,6 +116,17 @@ def _flushing(ufunc: Any, dtype: np.dtype) -> Step | None:
     return step
 
 
+def _shift_right_logical(x: Any, count: Any) -> Any:
+    unsigned = f"uint{8 * x.dtype.itemsize}"
+    return (x.view(unsigned) >> count.view(unsigned)).view(x.dtype)
+
+
+def _complex(real: Any, imag: Any) -> Any:
+    result = np.empty(np.broadcast(real, imag).shape, np.result_type(real, np.complex64))
+    result.real, result.imag = real, imag
+    return result
+
+
 def _always(step: Step) -> Callable[..., Step]:
     return lambda **_: step
 
@@ -130,9 +141,7 @@ _MOVES: dict[str, Callable[..., Step | None]] = {
     "concatenate": lambda dimension: lambda *xs: np.concatenate(xs, dimension),
     "dynamic_slice": lambda slice_sizes: lambda x, *at: x[_window(at, slice_sizes, x.shape)],
     "dynamic_update_slice": _always(_update),
-    "lastbit_guard": _always(lambda *xs: xs),
     "ne": _always(np.not_equal),
-    "optimization_barrier": _always(lambda *xs: xs),
     "pad": _pad,
     "reshape": _reshape,
     "rev": lambda dimensions: lambda x: np.flip(x, dimensions),
@@ -143,6 +152,7 @@ _MOVES: dict[str, Callable[..., Step | None]] = {
     "stack": lambda axis: lambda *xs: np.stack(xs, axis),
     "transpose": lambda permutation: lambda x: x.transpose(permutation),
     "unstack": lambda axis: lambda x: tuple(np.moveaxis(x, axis, 0)),
+    "complex": _always(_complex),
     "real": _always(np.real),
     "imag": _always(np.imag),
 }
@@ -152,6 +162,7 @@ _UFUNCS = {
     "floor": np.floor, "is_finite": np.isfinite, "eq": np.equal, "lt": np.less,
     "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal, "and": np.bitwise_and,
     "or": np.bitwise_or, "xor": np.bitwise_xor, "not": np.invert, "shift_left": np.left_shift,
+    "shift_right_logical": _shift_right_logical,
 }  # fmt: skip
 _ARITHMETIC: dict[str, Callable[..., Step | None]] = {
     **{name: _always(ufunc) for name, ufunc in _UFUNCS.items()},
@@ -160,10 +171,15 @@ _ARITHMETIC: dict[str, Callable[..., Step | None]] = {
     "reduce_or": _reduction(np.bitwise_or),
     "reduce_sum": _reduction(np.add),
 }
-_ON_FLOATS = _ARITHMETIC | {"div": _always(np.divide), "dot_general": _dot}
+_ON_FLOATS = _ARITHMETIC | {
+    "div": _always(np.divide),
+    "dot_general": _dot,
+    "sign": _always(lambda x: np.copysign(np.sign(x), x)),
+}
 _ON_SIGNED = _ARITHMETIC | {"shift_right_arithmetic": _always(np.right_shift)}
 _ON_COMPLEX = {name: _ARITHMETIC[name] for name in ("add", "add_any", "sub", "neg", "reduce_sum")}
 _ROUND_ONCE = frozenset({"add", "add_any", "mul", "neg", "square", "sub"})
+_FOR_THE_COMPILER = frozenset({"lastbit_guard", "optimization_barrier"})
 _MOST_PRODUCTS = 1 << 17  # in a `dot_general`, which NumPy does in a plain loop
 
 
@@ -214,13 +230,11 @@ class HostProgram:
         self._adds_floats, self._is_small = adds_floats, is_small
         self._values: list[Any] = [None] * len(jaxpr.in_avals)
         self._steps: list[tuple[Step, list[int], Any]] = []
-        self._dispatches = 0
+        self._in_xla: set[Any] = set()
+        self.written = self.taken = 0  # steps: as in the program, and as in one run
         self._outputs = self._add(jaxpr, list(range(len(self._values))))
         read = {slot for _, slots, _ in self._steps for slot in slots} | set(self._outputs)
         self._inputs = [slot for slot in range(len(jaxpr.in_avals)) if slot in read]
-
-    def __len__(self) -> int:
-        return len(self._steps)
 
     def _slot(self, value: Any = None, aval: Any = None) -> int:
         self._values.append(None if aval is None else np.asarray(value).astype(aval.dtype))
@@ -237,12 +251,17 @@ class HostProgram:
             ]
 
         for equation in jaxpr.jaxpr.eqns:
-            if equation.primitive.name == "jit":
-                results = self._add(equation.params["jaxpr"], read(equation.invars))
-            else:
+            name, results = equation.primitive.name, read(equation.invars)
+            if name == "jit":
+                results = self._add(equation.params["jaxpr"], results)
+            elif name == "broadcast_in_dim" and (known := self._values[results[0]]) is not None:
+                results = [self._slot()]
+                self._values[-1] = _broadcast(**equation.params)(known)
+            elif name not in _FOR_THE_COMPILER:
+                operands = results
                 results = [self._slot() for _ in equation.outvars]
                 written = results if equation.primitive.multiple_results else results[0]
-                self._steps.append((self._step(equation), read(equation.invars), written))
+                self._steps.append((self._step(equation), operands, written))
             slots.update(zip(equation.outvars, results, strict=True))
         return read(jaxpr.jaxpr.outvars)
 
@@ -250,17 +269,40 @@ class HostProgram:
         avals = [variable.aval for variable in (*equation.invars, *equation.outvars)]
         if not all(isinstance(getattr(aval, "dtype", None), np.dtype) for aval in avals):
             raise _Unsuitable
+        if equation.primitive.name in ("cond", "scan") and self._adds_floats:
+            return self._control(equation.primitive.name, equation.params)
+        self.written, self.taken = self.written + 1, self.taken + 1
         is_product = equation.primitive.name in ("dot_general", "conv_general_dilated")
         if is_product and math.prod(aval.size for aval in avals) > _MOST_PRODUCTS**2:
             raise _Unsuitable
         if step := _in_numpy(equation, self._adds_floats):
             return step
-        self._dispatches += 1
+        self._in_xla.add((equation.primitive, *avals))
         holds_program = any(jax.extend.core.jaxprs_in_params(equation.params))
         is_plain = _compat.is_built_in(equation.primitive) and not holds_program
-        if self._dispatches > _MOST_DISPATCHES or not is_plain:
+        if len(self._in_xla) > _MOST_IN_XLA or not is_plain:
             raise _Unsuitable
         return _in_xla(equation.primitive, tuple(equation.params.items()), self._is_small)
+
+    def _control(self, name: str, params: Any) -> Step:
+        """Multi-word sums are short scans, and fences are branches."""
+        jaxprs, length = params.get("branches") or [params["jaxpr"]], params.get("length", 1)
+        bodies = [HostProgram(jaxpr, self._adds_floats, self._is_small) for jaxpr in jaxprs]
+        self.written += sum(body.written for body in bodies)
+        self.taken += length * max(body.taken for body in bodies)
+        if name == "cond":
+            return lambda index, *operands: bodies[index](operands)
+        constants, carried = _compat.scan_counts(params)
+        if params["reverse"] or len(jaxprs[0].out_avals) > carried:
+            raise _Unsuitable
+
+        def scan(*operands: Any) -> Any:
+            carry, stacks = operands[constants:][:carried], operands[constants + carried :]
+            for i in range(length):
+                carry = bodies[0]([*operands[:constants], *carry, *(x[i] for x in stacks)])
+            return carry
+
+        return scan
 
     def __call__(self, arrays: Sequence[Any]) -> list[Any]:
         """Raises FloatingPointError at an underflow, where XLA would flush and NumPy not."""

@@ -14,8 +14,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lastbit import _compat
+from lastbit._engine.arrays import BLOCK, LARGE, anywhere, by_blocks, is_readable
 from lastbit._engine.blocks import Node
-from lastbit._engine.cache import LARGE, SMALL, anywhere, by_blocks
+from lastbit._engine.cache import SMALL
 from lastbit._engine.shards import to_host
 from lastbit._engine.values import (
     Pair,
@@ -65,15 +66,8 @@ def _inner(xp: Any, a: Any, b: Any) -> Any:
     return np.einsum("i,i", a.ravel(), b.ravel()) if xp is np else (a * b).sum()
 
 
-@anywhere
+@by_blocks
 def _summary(xp: Any, cotangent: Any, x: Pair) -> Any:
-    if xp is np:
-        return _summary_of_block(xp, cotangent, x)
-    rows = by_blocks(xp, functools.partial(_summary_of_block, xp), cotangent, x)
-    return xp.concatenate([rows[:, :4].sum(0), rows[:, 4:6].max(0), rows[:, 6:].min(0)])
-
-
-def _summary_of_block(xp: Any, cotangent: Any, x: Pair) -> Any:
     error, wrong = error_of(xp, x)
     gaps, sizes = xp.abs(error), _sizes(xp, x, wrong)
     row = [0.0, 0.0, 0.0, 0.0 if wrong is None else wrong.sum()]
@@ -89,7 +83,8 @@ def _summary_of_block(xp: Any, cotangent: Any, x: Pair) -> Any:
 
 
 def summary_of(cotangent: Any, x: Pair) -> Summary:
-    return Summary(*to_host(_summary(cotangent, x)).tolist())
+    figures = _summary(cotangent, x).T.tolist()
+    return Summary(*map(sum, figures[:4]), *map(max, figures[4:6]), min(figures[6]))
 
 
 def extent_of(x: Pair) -> tuple[float, float]:
@@ -107,28 +102,34 @@ def can_flip(x: Any) -> bool:
     return type(x) is Pair and isinstance(x.program.dtype, np.dtype)
 
 
-@anywhere
-def _worst_elements(xp: Any, cotangent: Any, values: Sequence[Any]) -> Any:
-    """The program's and the true number of each value, where the first one's error weighs most."""
-    first = values[0] if type(values[0]) is Pair else Pair(values[0], values[0])
-    if has_float_dtype(first.program):
-        error, wrong = error_of(xp, first)
+@by_blocks
+def _worst_element(xp: Any, cotangent: Any, x: Pair) -> Any:
+    """A rank, a weight and an index. A wrong NaN ranks first, and then an error that matters."""
+    if has_float_dtype(x.program):
+        error, wrong = error_of(xp, x)
         weights = xp.abs(error if cotangent is None else error * cotangent)
-        weights = xp.where(weights.max() > 0, weights, xp.abs(error))
-        if wrong is not None:
-            weights = xp.where((wrong & (weights > 0)).any(), weights * wrong, weights)
+        matters = weights.max() > 0
+        weights = xp.where(matters, weights, xp.abs(error))
+        is_wrong = False if wrong is None else (wrong & (weights > 0)).any()
+        weights = weights if wrong is None else xp.where(is_wrong, weights * wrong, weights)
+        rank = 2 * matters + is_wrong
     else:
-        weights = first.program != first.exact
-    if xp is np:
-        place = np.unravel_index(weights.argmax(), weights.shape)
-    else:  # indexing would gather a sharded array
-        is_worst = xp.arange(weights.size).reshape(weights.shape) == weights.argmax()
+        rank, weights = 0, x.program != x.exact
+    return xp.array([rank, weights.max(), weights.argmax()], float)
+
+
+@functools.partial(anywhere, suits_numpy=is_readable)
+def _elements_at(xp: Any, index: Any, values: Sequence[Any]) -> Any:
+    """The program's and the true number of each value, at a flat index into the first."""
+    shape = program_of(values[0]).shape
 
     def element(x: Any) -> Any:
-        x = x.reshape(x.shape + (1,) * (weights.ndim - x.ndim))
+        x = x.reshape(x.shape + (1,) * (len(shape) - x.ndim))
         if xp is np:
-            return in_float64(xp, np.broadcast_to(x, weights.shape)[place])
-        return xp.where(is_worst, in_float64(xp, x), 0).sum()
+            return in_float64(xp, np.broadcast_to(x, shape)[np.unravel_index(index, shape)])
+        # Indexing would gather a sharded array.
+        is_there = xp.arange(math.prod(shape)).reshape(shape) == index
+        return xp.where(is_there, in_float64(xp, x), 0).sum()
 
     rows = []
     for x in values:
@@ -278,7 +279,11 @@ def _elements(node: Node, values: Any, cotangents: Any, shown: int) -> tuple[Any
         positions = [i for i in positions if type(operands[i]) is Pair or avals[i].size < LARGE]
 
     def samples(cotangent: Any, *values: Any) -> list[Sample]:
-        return [Sample(*row) for row in to_host(_worst_elements(cotangent, values)).tolist()]
+        first = values[0] if type(values[0]) is Pair else Pair(values[0], values[0])
+        keys = _worst_element(cotangent, first).tolist()
+        block = max(range(len(keys)), key=lambda i: keys[i][:-1])
+        found = _elements_at(np.int64(block * BLOCK + keys[block][-1]), values)
+        return [Sample(*row) for row in to_host(found).tolist()]
 
     if _compat.is_elementwise(node.site.equation):
         result, *found = samples(after[shown], results[shown], *(operands[i] for i in positions))

@@ -17,7 +17,6 @@ from lastbit import _compat
 from lastbit._engine.perturbed import Perturbed, rounds
 from lastbit._formats import FLOAT64
 from lastbit._interpreter.arithmetic import Call, Value
-from lastbit._interpreter.sites import Site
 from lastbit._interpreter.walk import CARRIER_NAME
 from lastbit._transforms.reference import Reference
 from lastbit._transforms.rules.exact_sums import stated_exact_rule
@@ -46,10 +45,6 @@ def shake(x: Array, moves: Any, seed: Array, bits: int = 9) -> Array:
 def shake_alone(x: Words, moves: Any, bits: int = 9) -> Words:
     seed = _hash(x.head.real) + 3 * _hash(x.head.imag) if x.is_complex else _hash(x.head)
     return Words([shake(x.head, moves, seed, bits)], 1)
-
-
-def _in_a_loop(site: Site | None) -> bool:
-    return site is not None and (site.name in ("scan", "while") or _in_a_loop(site.caller))
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,8 +76,4 @@ class Shaken(Perturbed):
         else:
             inexact, seed = a != 0, _hash(a) + zlib.crc32(name.encode())
         result = Words([shake(value, self.on & inexact, seed)], 1)
-        # A few factors from float32's range cannot leave float64's.
-        few_factors = (
-            name in _PRODUCTS and abs(call.params.get("y", 1)) < 4 and not _in_a_loop(site)
-        )
-        return [result if few_factors else self.in_range(name, floats, result)]
+        return [self.in_range(name, floats, result)]

@@ -12,7 +12,8 @@ import jax
 import jax.numpy as jnp
 
 from lastbit import _compat
-from lastbit._engine.cache import Kernel, anywhere, cached
+from lastbit._engine.arrays import anywhere
+from lastbit._engine.cache import Kernel, cached
 from lastbit._engine.kernels import call_of
 from lastbit._engine.products import is_huge_product, transposed_in_blocks
 from lastbit._engine.values import (

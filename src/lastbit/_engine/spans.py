@@ -105,17 +105,16 @@ class _Compiled(Reversal):
                 *seeds[: len(steps.carry)],
                 *[None] * len(steps.inputs),
             ]
-        stop = self.walk.traced_steps(steps, UNBOUNDED)[0].done if stop is None else stop
 
         def earlier(state: Any) -> Any:
             stop, later, table = state
-            first = jnp.maximum(stop - size, 0)
-            _, ring = self.walk.traced_steps(steps, stop, size)
-            found, more, _ = self.span(steps, ring, first, stop, later, 0.0)
+            end, ring = self.walk.traced_steps(steps, stop, size)
+            first = jnp.maximum(end.done - size, 0)
+            found, more, _ = self.span(steps, ring, first, end.done, later, 0.0)
             return first, found, table + more
 
         later = self.filled(steps, self.at_end(steps, seeds))
-        state = jnp.int64(stop), later, jnp.zeros((len(node.inner_sites), 3))
+        state = jnp.int64(stop or UNBOUNDED), later, jnp.zeros((len(node.inner_sites), 3))
         _, found, table = lax.while_loop(lambda state: state[0] > 0, earlier, state)
         self._note_table(node, table)
         return [*found.constants, *found.carry, *found.inputs]

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lastbit import _compat
+from lastbit._engine.arrays import LARGE
 from lastbit._engine.blocks import Block, Kind, Node
-from lastbit._engine.cache import LARGE
 from lastbit._engine.deadline import Deadline
 from lastbit._engine.observation import extent_of
 from lastbit._engine.shadow import Shadow
@@ -146,8 +146,9 @@ class Recorder(Walk):
         if position in block.cuts:
             tape.starts[position] = values.copy()
         results, trail = self.record(node, operands)
-        if trail or self._spent < _TAPE_BYTES // (1 if node.is_dear else 8):
-            size = 0 if trail else byte_count(results)
+        is_held = trail or (node.runs == 1 and node in block.last_products)  # by the caller
+        if is_held or self._spent < _TAPE_BYTES // (1 if node.is_dear else 8):
+            size = 0 if is_held else byte_count(results)
             tape.saved[position] = results, trail, size
             self._spent += size
         return results
@@ -160,6 +161,16 @@ class Recorder(Walk):
     def span(self, steps: Steps) -> int:
         span = min(super().span(steps), capacity(steps))
         return min(span, max(1, steps.done // _GROWTH)) if steps.node.runs == 1 else span
+
+    def span_back(self, steps: Steps, first: int) -> int:
+        """How many steps the adjoint goes back over at once, taking the `first` site by site.
+
+        It looks less often at a step that holds loops, since that is dear.
+        """
+        span = self.span(steps.at(first, steps.carry))
+        if span and any(node.loop for node in steps.loop.body.every_node()):
+            return max(span, min(super().span(steps), capacity(steps), 2 * first))
+        return span
 
     def run_compiled(self, steps: Steps, stop: int, kept: int = 0) -> tuple[Steps, Any]:
         """The way back needs the carries, and one compiled body serves both ways."""

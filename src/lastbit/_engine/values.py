@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 
 from lastbit import _compat
-from lastbit._engine.cache import LARGE, anywhere
+from lastbit._engine.arrays import LARGE, anywhere
 from lastbit._formats import FLOAT64, is_complex
 from lastbit._words import Words
 from lastbit._words.subnormals import to_float64

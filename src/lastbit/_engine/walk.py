@@ -19,7 +19,7 @@ from lastbit._engine.shards import to_host
 from lastbit._engine.values import blank, put, taken
 from lastbit._interpreter.arithmetic import has_float_dtype
 
-LONG = 400  # steps, from which compiling a loop's body is quicker than dispatching its sites
+LONG = 200  # dispatches of a site, which take as long as compiling it into a loop's body
 _HEAVY = 1e7  # the work of a site beside which its dispatch costs nothing
 _WORK_AT_ONCE = 1e9  # between two looks at the deadline
 _SECONDS_TO_COMPILE = 0.03  # for each site of a body
@@ -109,8 +109,8 @@ def is_light(node: Node) -> bool:
 def _is_small(node: Node) -> bool:
     """Whether optimizing a loop would take longer than it saves: about a nanosecond a byte."""
     body = node.blocks[-1]
-    steps = node.runs * ((node.loop and node.loop.length) or 10 * LONG)
-    each = body.work / max(sum(1 for _ in body.every_node()), 1)
+    steps = node.runs * ((node.loop and node.loop.length) or 20 * LONG)
+    each = body.work / max(body.size, 1)
     return each < 8 * SMALL and each * steps < 2e7
 
 
@@ -125,9 +125,10 @@ def compiled(node: Node, fun: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class Walk:
-    """`long` is the number of steps from which a loop is compiled.
+    """A loop is compiled if it would dispatch its sites `long` times each, on average.
 
-    Each loop of `overrun` takes a quarter more steps than its test allows.
+    Each loop of `overrun` takes a quarter more steps than its test allows. Walks with the same
+    inputs may share what they learn in `long_loops`.
     """
 
     def __init__(
@@ -136,15 +137,19 @@ class Walk:
         deadline: Deadline | None = None,
         long: int = LONG,
         overrun: Sequence[Node] = (),
+        long_loops: set[Node] | None = None,
     ) -> None:
         self.lanes, self.deadline = lanes, deadline or Deadline()
         self._long, self._overrun = long, overrun
+        self._long_loops = set() if long_loops is None else long_loops
+        self._dispatched = 0
 
     def block(
         self, block: Block, inputs: Sequence[Any], finish: Callable[[int, Any], Any] | None = None
     ) -> list[Any]:
         """`finish(i, x)` takes the place of output `i` as soon as it is made, to save memory."""
         values = self.start(block, inputs)
+        self._dispatched += len(block.nodes)
         last = (
             {slot: node for node in block.nodes for slot in (*node.outputs, *node.inputs)}
             if finish
@@ -230,7 +235,7 @@ class Walk:
             steps.stacks = self.blank_stacks(steps)
         stop = UNBOUNDED if loop.length is None else loop.length
         steps = self.traced_steps(steps, stop)[0] if is_tracing else self.advance(steps, stop)
-        for _ in range(min(2 + steps.done // 4, LONG) if node in self._overrun else 0):
+        for _ in range(min(2 + steps.done // 4, 2 * LONG) if node in self._overrun else 0):
             steps = self.step(steps)
         return self.ended(steps)
 
@@ -249,7 +254,7 @@ class Walk:
     def span(self, steps: Steps) -> int:
         """How many steps to take in compiled code, or 0 to take one here."""
         node, loop = steps.node, steps.loop
-        is_long = (node.runs * loop.length if loop.length else steps.done) >= self._long
+        is_long = node in self._long_loops or node.runs * (loop.length or 0) >= self._long
         if not is_long or not is_light(node) or (loop.test and node.kernel.devices):
             return 0
         if self._overrun and any(inner in self._overrun for inner in loop.body.every_node()):
@@ -258,11 +263,12 @@ class Walk:
 
     def affords_compiling(self, node: Node) -> None:
         """A compilation cannot be interrupted, so one that cannot end in time does not start."""
-        sites = sum(1 for _ in node.blocks[-1].every_node())
-        self.deadline.check(0 if node.loop and node.loop.programs else sites * _SECONDS_TO_COMPILE)
+        is_compiled = node.loop and node.loop.programs
+        self.deadline.check(0 if is_compiled else node.blocks[-1].size * _SECONDS_TO_COMPILE)
 
     def advance(self, steps: Steps, stop: int) -> Steps:
         """Step on until `stop`, or until the loop's test fails."""
+        first, dispatched = steps.done, self._dispatched
         while steps.done < stop and self.goes_on(steps):
             self.before_steps(steps)
             if span := self.span(steps):
@@ -270,7 +276,15 @@ class Walk:
             else:
                 self.deadline.check()
                 steps = self.step(steps)
+                self._foresee(steps, (self._dispatched - dispatched) / (steps.done - first))
         return steps
+
+    def _foresee(self, steps: Steps, per_step: float) -> None:
+        """Inner loops make a step dear. A while loop is taken to be halfway."""
+        loop = steps.loop
+        ahead = steps.done if loop.length is None else loop.length - steps.done
+        if ahead * per_step >= self._long * sum(block.size for block in steps.node.blocks):
+            self._long_loops.add(steps.node)
 
     def run_compiled(self, steps: Steps, stop: int, kept: int = 0) -> tuple[Steps, Any]:
         """The loop at `stop` or at its end, and a ring buffer of the `kept` last carries before."""

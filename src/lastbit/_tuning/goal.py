@@ -17,7 +17,7 @@ from lastbit._audit.calls import require_concrete
 from lastbit._audit.leaves import identical
 from lastbit._audit.metrics import Metric, picked, require_picker
 from lastbit._audit.program import uses_refs
-from lastbit._audit.referee import Referee, Result, Truth
+from lastbit._audit.referee import Call, Referee, Result, Truth
 from lastbit._audit.target import Target, as_words, targets_of
 from lastbit._engine.replay import Replay
 from lastbit._engine.subject import Subject, wide_context, with_automatic_axes
@@ -247,7 +247,7 @@ class Goal:
             replace(
                 first,
                 arrays=xs,
-                truth=replace(first.truth, references=first.referee.run(lanes, xs)),
+                truth=replace(first.truth, references=first.referee.run(lanes, Call(xs))),
             )
             for xs in moved
         ]

@@ -1,5 +1,6 @@
 """The shadow run of one call, and its adjoint."""
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,7 +15,7 @@ from lastbit._audit.metrics import log_softmax
 from lastbit._audit.referee import Result, grouped
 from lastbit._audit.target import Gap, Target
 from lastbit._engine.adjoint import Adjoint
-from lastbit._engine.cache import anywhere
+from lastbit._engine.arrays import anywhere
 from lastbit._engine.deadline import Deadline
 from lastbit._engine.observation import Observation, Observer, summary_of
 from lastbit._engine.replay import Replay
@@ -105,19 +106,28 @@ class Attribution:
 
 
 @anywhere
-def _seed(xp: Any, words: Sequence[Pair], weight: Any, *, elementwise: bool, by_kl: bool) -> Any:
-    """The gradient of the squared error, scaled so that `weight` flows through the leaf."""
+def _slope(xp: Any, words: Sequence[Pair], factor: Any, *, elementwise: bool, by_kl: bool) -> Any:
+    """The gradient of the squared error, or of the KL divergence."""
     error = sum(error_of(xp, x)[0] for x in words)
-    true, tiny = in_float64(xp, terms_of(words[0].exact)[0]), np.finfo(float).tiny
+    true = in_float64(xp, terms_of(words[0].exact)[0])
     if by_kl:
-        seed = xp.exp(log_softmax(xp, true + error)) - xp.exp(log_softmax(xp, true))
+        slope = xp.exp(log_softmax(xp, true + error)) - xp.exp(log_softmax(xp, true))
     elif elementwise:
         sizes = xp.maximum(xp.abs(true), xp.abs(error))
-        seed = xp.conj(error) / sizes / sizes
+        slope = xp.conj(error) / sizes / sizes
     else:
-        seed = xp.conj(error) / xp.maximum(xp.abs(error).max(initial=0), tiny)
-    seed = finite_or_zero(xp, seed)
-    return finite_or_zero(xp, seed * (weight / (seed * error).real.sum()))
+        slope = xp.conj(error)
+    return finite_or_zero(xp, slope * factor)
+
+
+def _seed(words: Sequence[Pair], weight: float, elementwise: bool, by_kl: bool) -> Any:
+    """The slope, scaled so that `weight` flows through the leaf. Only one copy is ever alive."""
+    slope = functools.partial(_slope, words, elementwise=elementwise, by_kl=by_kl)
+    scale = 1.0 if elementwise or by_kl else summary_of(None, words[0]).largest_error
+    factor = np.float64(1 / max(scale, np.finfo(float).tiny) if scale else 1)
+    flow = sum(summary_of(slope(factor), x).flow for x in words)
+    with np.errstate(all="ignore"):
+        return slope(factor * weight / flow)
 
 
 class ShadowRun:
@@ -160,7 +170,7 @@ def _seeds(case: Case, outputs: Sequence[Any], found: Attribution) -> list[Any]:
     for i, words in enumerate(grouped(case.results, outputs)):
         seed = None
         if case.weights.get(i) and all(type(x) is Pair for x in words):
-            target, weight = case.targets[i], np.float64(case.weights[i])
+            target, weight = case.targets[i], case.weights[i]
             by_element = target.elementwise and not target.output._borrows_scale
             by_kl = case.by_kl and not case.is_broken
             seed = _seed(words, weight, elementwise=by_element, by_kl=by_kl)
