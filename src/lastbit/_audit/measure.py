@@ -10,17 +10,17 @@ import numpy as np
 from lastbit._audit.leaves import Leaf, distance, reference_terms, sizes_of, widen
 from lastbit._audit.report import Output
 from lastbit._engine.arrays import by_blocks
-from lastbit._formats import FLOAT64, precision
+from lastbit._formats import FLOAT64, precision, real_dtype
 from lastbit._formats.ulps import ulp
 
 _BINS = 64
 
 
 def _ulp(xp: Any, sizes: Any, dtype: np.dtype, words: int) -> Any:
-    if xp is np:
+    if xp is np and real_dtype(dtype) == FLOAT64:  # whose least ulps are subnormal
         return ulp(sizes, dtype, words)
     least = max(int(jnp.finfo(dtype).minexp) + 1024 - precision(dtype), 1)
-    fields = xp.maximum((sizes.view(np.int64) >> 52) + 1 - words * precision(dtype), least)
+    fields = xp.maximum((sizes.view(np.int64) >> 52) + (1 - words * precision(dtype)), least)
     return (fields << 52).view(FLOAT64)
 
 
@@ -35,11 +35,11 @@ def _block_errors(xp: Any, value: Any, exact: Any, *, dtype: np.dtype) -> Any:
     reference = reference_terms(exact, xp)
     errors, sizes = distance(widen(value, xp), reference, xp), sizes_of(reference, xp)
     ulps = xp.asarray(errors / _ulp(xp, sizes, dtype, len(value)))
-    relative = xp.where(errors == 0, 0.0, errors / sizes)
+    relative = xp.fmax(errors / sizes, 0)
     tops = [x.max(initial=0) for x in (errors, sizes, relative, ulps, xp.isnan(reference[0]))]
     # The exponent field of the float just below an error is its bin: up to 1/2, 1, 2, 4 and so on.
     fields = (xp.asarray(xp.maximum(ulps, 0.5)).view(np.int64) - 1) >> 52
-    bins = xp.where(xp.isinf(ulps), _BINS, xp.minimum(fields - 1021, _BINS - 1))
+    bins = xp.minimum(fields - 1021, _BINS - 1) + xp.isinf(ulps)
     counts = xp.bincount(bins.ravel(), **{"minlength" if xp is np else "length": _BINS + 1})
     return xp.concatenate([xp.array(tops, float), counts])
 

@@ -1,6 +1,8 @@
-"""Estimating an audit's memory from the jaxpr, before anything runs."""
+"""An audit's memory: estimating it from the jaxpr before anything runs, and giving it back."""
 
+import ctypes
 import math
+import platform
 from typing import Any
 
 from jax.extend.core import Literal, jaxprs_in_params
@@ -48,6 +50,12 @@ def bytes_per_word(jaxpr: Any) -> int:
     widened = max(map(_elements, [*jaxpr.constvars, *jaxpr.invars]), default=0)
     outputs = sum(map(_elements, jaxpr.outvars))
     return 8 * (widened + _COPIES * _peak(jaxpr) + outputs)
+
+
+def release() -> None:
+    """glibc keeps the memory of freed small arrays, which later large ones cannot use."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def limit_of(max_bytes: float | None) -> float:

@@ -161,6 +161,8 @@ class Program:
                 fields |= self._examiner.examine(
                     measured, call.deadline, lambda doing, done: step(f"{digits}; {doing}", done)
                 )
+        if self._referee.is_huge:
+            memory.release()
         accurate = jax.tree.unflatten(tree, list(map(rounded_like, results, truth.references)))
         accurate = jax.tree.map(placed_like, accurate, value)
         diagnosis = Diagnosis(WIDTH_NAMES[truth.words], truth.doubt, **fields)

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,9 @@ from lastbit._engine.kernels import Mode
 from lastbit._engine.perturbed import AMPLITUDE
 from lastbit._engine.replay import Replay
 from lastbit._engine.shards import to_host
+from lastbit._engine.streaming import StreamingWalk
 from lastbit._engine.subject import Subject, wide_context
+from lastbit._engine.values import taken
 from lastbit._engine.walk import Walk
 from lastbit._formats import FLOAT32, FLOAT64, is_inexact, precision, real_dtype
 from lastbit._interpreter.errors import UnsupportedPrimitiveError
@@ -46,6 +48,16 @@ class Result:
     words: int
     is_judged: bool = True
 
+    @property
+    def is_measured(self) -> bool:
+        return self.is_judged and is_inexact(self.dtype)
+
+
+class _Movement(NamedTuple):
+    """Rows of the largest estimated error, size, and excess over a tolerance."""
+
+    figures: np.ndarray
+
 
 @dataclass(frozen=True)
 class Truth:
@@ -65,7 +77,7 @@ class Truth:
         return {
             i: Leaf(r.path, np.dtype(r.dtype), values[i], self.references[i], bits, self.noise[i])
             for i, r in enumerate(results)
-            if r.is_judged and is_inexact(r.dtype)
+            if r.is_measured
         }
 
 
@@ -100,10 +112,41 @@ class Referee:
         self.is_huge = sum(getattr(a, "size", 0) for a in subject.jaxpr.out_avals) > HUGE
 
     def run(self, lanes: Replay, call: Call) -> list[list[Any]]:
-        block, finish = self._subject.graph.block, self._compact if self.is_huge else None
-        walk = Walk(lanes, call.deadline, long_loops=call.long_loops)
+        return self._held(self._outputs(lanes, call, self._compact))
+
+    def _outputs(self, lanes: Replay, call: Call, finish: Any) -> list[Any]:
+        block = self._subject.graph.block
+        options: dict[str, Any] = {"deadline": call.deadline, "long_loops": call.long_loops}
+        walk = (
+            StreamingWalk(lanes, block, finish, **options)
+            if self.is_huge
+            else Walk(lanes, **options)
+        )
         with wide_context():
-            return self._held(walk.block(block, call.arrays, finish))
+            return walk.block(block, call.arrays)
+
+    @wide_context()
+    def _moved(self, lanes: Replay, call: Call, references: Sequence[Any]) -> list[Any]:
+        """For each judged float, its `_Movement` in a perturbed run; for the others, its value."""
+        results = self._results
+        owners = [i for i, result in enumerate(results) for _ in range(result.words)]
+        is_wider = lanes.words > self.least_words
+
+        def movement(i: int, moved: Sequence[Any], row: Any = None) -> _Movement:
+            exact, moved = references[i], list(map(as_words, moved))
+            if row is not None:
+                exact = jax.tree.map(lambda x: taken(x, row, axis=0), exact)
+            return _movement(exact, moved, results[i], lanes.words, call.elementwise, is_wider)
+
+        def finish(output: int, x: Any, row: Any) -> Any:
+            i = owners[output]
+            return movement(i, [x], row) if results[i].is_measured and results[i].words == 1 else x
+
+        outputs = grouped(results, self._outputs(lanes, call, finish))
+        return [
+            movement(i, xs) if result.is_measured and type(xs[0]) is not _Movement else xs[0]
+            for i, (result, xs) in enumerate(zip(results, outputs, strict=True))
+        ]
 
     def _held(self, outputs: Any) -> list[list[Any]]:
         return [
@@ -111,7 +154,7 @@ class Referee:
             for result, words in zip(self._results, grouped(self._results, outputs), strict=True)
         ]
 
-    def _compact(self, i: int, x: Any) -> Any:
+    def _compact(self, i: int, x: Any, row: Any) -> Any:
         """A model's whole gradient would otherwise be alive in float64."""
         dtype = self._subject.jaxpr.out_avals[i].dtype
         is_narrow = is_inexact(dtype) and dtype.itemsize <= 2
@@ -136,7 +179,7 @@ class Referee:
         else:
             references = self._held(outputs)
         try:
-            moved = self.run(Replay.reference(words, np.True_), call)
+            moved = self._moved(Replay.reference(words, np.True_), call, references)
         except OutOfTime:
             return Truth(words, references, [0.0] * len(references), _UNCHECKED)
         return self._checked(words, references, moved, call.elementwise)
@@ -145,8 +188,9 @@ class Referee:
         """Until it settles. There is the memory for `most_words`."""
 
         def attempt(lanes: Callable[[np.bool_], Replay], words: int) -> Truth:
-            runs = (self.run(lanes(flag), call) for flag in (np.False_, np.True_))
-            return self._checked(words, next(runs), next(runs), call.elementwise)
+            references = self.run(lanes(np.False_), call)
+            moved = self._moved(lanes(np.True_), call, references)
+            return self._checked(words, references, moved, call.elementwise)
 
         try:
             if truth.is_gross and (modes := self._with_own_basis()) is not None:
@@ -183,11 +227,11 @@ class Referee:
 
     @wide_context()
     def _checked(self, words: int, references: Any, moved: Any, elementwise: bool) -> Truth:
-        found = {}
-        for i, result in enumerate(self._results):
-            if result.is_judged and is_inexact(result.dtype):
-                is_wider = words > self.least_words
-                found[i] = _movement(references[i], moved[i], result, words, elementwise, is_wider)
+        found = {
+            i: x.figures.reshape(-1, 3).max(0).tolist()
+            for i, x in enumerate(moved)
+            if type(x) is _Movement
+        }
         overall = max((size for _, size, _ in found.values()), default=0.0)
         noise, unsettled, is_gross = [0.0] * len(references), [], True
         for i, result in enumerate(self._results):
@@ -200,7 +244,7 @@ class Referee:
                     settled = (excess if elementwise else error - unit * size) <= invisible
                 is_gross &= settled or error * _EXAGGERATION > _GROSS * size
             else:
-                settled = not result.is_judged or identical(references[i][0], moved[i][0])
+                settled = not result.is_judged or identical(references[i][0], moved[i])
             if not settled:
                 unsettled.append(f"result{result.path}")
         if not unsettled:
@@ -223,14 +267,13 @@ def _tolerances(result: Result, words: int) -> tuple[float, float]:
 
 def _movement(
     exact: Any, moved: Any, result: Result, words: int, by_element: bool, is_wider: bool
-) -> Any:
-    """The largest estimated error and size, and the largest excess over a tolerance."""
+) -> _Movement:
     unit = _tolerances(result, words)[0] if by_element else None
     figures = functools.partial(_block_movement, exact, moved, dtype=result.dtype, unit=unit)
     found = figures(None).max(0)
     if by_element and is_wider:  # an element that stays zero in a wider reference is zero
         found = figures(found[1]).max(0)
-    return found.tolist()
+    return _Movement(found)
 
 
 @by_blocks

@@ -52,22 +52,28 @@ class Adjoint(Reversal):
         self._observer, self._saturates, self._horizons = observer, saturates, horizons
         self._per_flip, self._peaks = np.float64(seeks_flips), 0
         self._iterations: list[int] = []
-        self._recent: deque[tuple[Any, Pair, Summary]] = deque(maxlen=3)
+        self._recent: deque[tuple[Any, Pair, Summary]] = deque(maxlen=5)
 
     def is_one_site(self, node: Node, trail: Any) -> bool:
         return bool(trail.is_one_site)
 
-    def _summary(self, cotangent: Any, x: Pair) -> Summary:
+    def _known(self, cotangent: Any, x: Pair) -> Summary | None:
         """An operand is often the result of the site before, with the very same cotangent."""
-        for known_cotangent, known, summary in self._recent:
-            if known is x and known_cotangent is cotangent:
-                return summary
-        self._recent.append((cotangent, x, summary := summary_of(cotangent, x)))
+        return next((s for c, y, s in self._recent if y is x and c is cotangent), None)
+
+    def _summary(self, cotangent: Any, x: Pair) -> Summary:
+        if (summary := self._known(cotangent, x)) is None:
+            self._recent.append((cotangent, x, summary := summary_of(cotangent, x)))
         return summary
+
+    def moved(self, node: Node, operands: Any, results: Any, before: Any, after: Any) -> None:
+        if before and node.keeps_elements and (summary := self._known(after[0], results[0])):
+            self._recent.append((before[0], operands[0], summary))
 
     def site(self, node: Node, operands: Any, results: Any, before: Any, after: Any) -> Any:
         rows = enumerate(zip(after, results, node.floats, strict=True))
         made = {i: self._summary(c, x) for i, (c, x, is_float) in rows if is_float}
+        self.moved(node, operands, results, before, after)
         read = {i: self._summary(c, operands[i]) for i, c in before.items()}
         if any(x.wrong or x.relative_error > SATURATED for x in read.values()):
             flow = np.float64(sum(summary.flow for summary in made.values()))

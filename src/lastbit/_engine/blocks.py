@@ -9,13 +9,13 @@ from typing import Any
 from lastbit import _compat
 from lastbit._engine.cache import Kernel
 from lastbit._engine.values import Pair
+from lastbit._formats import FLOAT32
 from lastbit._interpreter.arithmetic import has_float_dtype
 from lastbit._interpreter.sites import Site, work
-from lastbit._interpreter.walk import (
-    CALLBACKS,
-    is_sampler,
-)
+from lastbit._interpreter.walk import CALLBACKS, is_sampler
+from lastbit._transforms.native import is_float_cast
 
+_REARRANGES = frozenset({"broadcast_in_dim", "reshape", "rev", "squeeze", "transpose"})
 _SEGMENT = 1 << 22  # elements, which the adjoint computes again and holds at once
 _LONGEST = 8  # times that
 _MOST_KEPT = 16  # a narrow place keeps one element in so many of its segment's
@@ -69,6 +69,14 @@ class Node:
         return self.kind is Kind.COMPUTE and not _compat.is_elementwise(self.site.equation)
 
     @functools.cached_property
+    def keeps_elements(self) -> bool:
+        """Whether its result has just the numbers of its operand, perhaps in another order."""
+        (given, *_), (made, *_) = self.site.in_avals, self.site.out_avals
+        if is_float_cast(self.site):
+            return made.dtype == FLOAT32 and given.dtype.itemsize == 2
+        return self.site.name in _REARRANGES and given.size == made.size
+
+    @functools.cached_property
     def inner_sites(self) -> list[int]:
         """The numbers of the sites in a loop or a branch."""
         return sorted({node.number for block in self.blocks for node in block.every_node()} - {-1})
@@ -114,9 +122,13 @@ class Block:
 
     def close(self, outputs: list[int]) -> "Block":
         self.outputs, read = outputs, set(outputs)
+        live = []
         for node in reversed(self.nodes):
-            node.dead = list({*node.inputs, *node.outputs} - read)
-            read.update(node.inputs)
+            if node.site.name != "transpose" or node.outputs[0] in read:  # or else it was undone
+                node.dead = list({*node.inputs, *node.outputs} - read)
+                read.update(node.inputs)
+                live.append(node)
+        self.nodes = live[::-1]
         self.cuts += _cuts(self.nodes)
         return self
 

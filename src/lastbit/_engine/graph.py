@@ -4,7 +4,7 @@ import functools
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -52,6 +52,7 @@ class _Place:
     inputs: int
     runs: int
     devices: Devices | None
+    transposes: dict[int, int] = field(default_factory=dict)  # by slot, the matrix that it turns
 
 
 @functools.lru_cache(maxsize=8192)
@@ -250,13 +251,18 @@ class Graph:
                     self.nodes.append(node)
             return _append(place, node)
 
+        is_transpose = site.name == "transpose" and site.params["permutation"] == (1, 0)
+        if is_transpose and inputs[0] in place.transposes:
+            return [place.transposes[inputs[0]]]
         is_unary = len(inputs) == len(site.out_avals) == 1
         if is_unary and (kind is Kind.MOVE or is_float_cast(site)):
             is_given = isinstance(inputs[0], _Deferred) or inputs[0] < place.inputs
             if is_given and getattr(site.out_avals[0], "size", 0) >= LARGE // 2:
-                is_transpose = site.name == "transpose" and site.params["permutation"] == (1, 0)
                 return [_Deferred(lambda: emit()[0], inputs[0] if is_transpose else None)]
-        return emit()
+        outputs = emit()
+        if is_transpose:
+            place.transposes[outputs[0]] = inputs[0]
+        return outputs
 
     def _token(self, site: Site, devices: Devices | None) -> object:
         """Besides its parameters, a rule may read the policies around a site, and its literals."""

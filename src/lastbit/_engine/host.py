@@ -156,7 +156,7 @@ _MOVES: dict[str, Callable[..., Step | None]] = {
     "real": _always(np.real),
     "imag": _always(np.imag),
 }
-_UFUNCS = {
+_UFUNCS: dict[str, Step] = {
     "add": np.add, "add_any": np.add, "sub": np.subtract, "mul": np.multiply, "neg": np.negative,
     "abs": np.abs, "max": np.maximum, "min": np.minimum, "square": np.square, "sqrt": np.sqrt,
     "floor": np.floor, "is_finite": np.isfinite, "eq": np.equal, "lt": np.less,
@@ -297,7 +297,7 @@ class HostProgram:
             raise _Unsuitable
 
         def scan(*operands: Any) -> Any:
-            carry, stacks = operands[constants:][:carried], operands[constants + carried :]
+            carry, stacks = list(operands[constants:][:carried]), operands[constants + carried :]
             for i in range(length):
                 carry = bodies[0]([*operands[:constants], *carry, *(x[i] for x in stacks)])
             return carry

@@ -84,7 +84,7 @@ def _summary(xp: Any, cotangent: Any, x: Pair) -> Any:
 
 def summary_of(cotangent: Any, x: Pair) -> Summary:
     figures = _summary(cotangent, x).T.tolist()
-    return Summary(*map(sum, figures[:4]), *map(max, figures[4:6]), min(figures[6]))
+    return Summary._make([*map(sum, figures[:4]), *map(max, figures[4:6]), min(figures[6])])
 
 
 def extent_of(x: Pair) -> tuple[float, float]:

@@ -16,13 +16,14 @@ import numpy as np
 from jax import Array
 
 from lastbit import _compat
+from lastbit._formats import FLOAT64
 from lastbit._interpreter.arithmetic import Call, Value
 from lastbit._interpreter.walk import CALLBACKS, CARRIER_NAME, is_sampler
 from lastbit._transforms.reference import Reference
 from lastbit._transforms.rules.exact_sums import stated_exact_rule
 from lastbit._words import Words, order
 from lastbit._words.container import make_complex
-from lastbit._words.error_free import to_bits
+from lastbit._words.error_free import from_bits, to_bits
 
 AMPLITUDE = 512
 
@@ -38,7 +39,6 @@ _EXACT = CALLBACKS | frozenset(
 _LEAVES_THE_RANGE = frozenset(
     "cosh div erfc exp exp2 expm1 integer_pow mul pow reduce_prod sinh square".split()
 )
-_LIMITS = np.finfo(np.float64)
 
 
 def rounds(call: Call) -> bool:
@@ -180,9 +180,10 @@ class Perturbed(Reference):
         """Stop at the ends of float64's range, so that a result that depends on them moves."""
         if name not in _LEAVES_THE_RANGE or result.is_complex:
             return result
-        size, ordinary = jnp.abs(result.head), self.on
+        head = result.head
+        outside = self.on & ((head + head == head) if operands else jnp.isinf(head))
         for x in operands:
-            ordinary = ordinary & jnp.isfinite(x.head) & (x.head != 0)
-        outside = ordinary & (((size == 0) & bool(operands)) | (size == np.inf))
-        edge = jnp.copysign(jnp.clip(size, _LIMITS.tiny, _LIMITS.max), result.head)
-        return order.where(outside, edge, result)
+            outside &= jnp.isfinite(x.head) & (x.head != 0)
+        # The float below infinity, or the least normal one, with the same sign.
+        edge = to_bits(head) + jnp.where(head == 0, 1 << 52, -1)
+        return order.where(outside, from_bits(edge, FLOAT64), result)

@@ -84,8 +84,12 @@ class Reversal(abc.ABC):
             found = pull_back(node.kernel, (operands, cotangents), live=live)
             before = dict(zip(live, found, strict=True))
         if node.kind is Kind.MOVE:
+            self.moved(node, operands, results, before, cotangents)
             return before
         return self.site(node, operands, results, before, cotangents)
+
+    def moved(self, node: Node, operands: Any, results: Any, before: Any, after: Any) -> None:  # noqa: B027
+        """Take note of a move."""
 
     @abc.abstractmethod
     def is_one_site(self, node: Node, trail: Any) -> bool:

@@ -37,9 +37,11 @@ def shake(x: Array, moves: Any, seed: Array, bits: int = 9) -> Array:
     """`x` moved by about 2**bits unit roundoffs, where it `moves` and is finite and nonzero."""
     if jnp.iscomplexobj(x):
         return lax.complex(shake(x.real, moves, seed, bits), shake(x.imag, moves, ~seed, bits))
-    draw, least = (seed * _GOLDEN) >> (65 - bits), 1 << (bits - 2)
-    moved = from_bits(to_bits(x) + draw + jnp.where(draw < 0, -least, least), FLOAT64)
-    return jnp.where(moves & (jnp.abs(x) * 0.5 < jnp.abs(x)), moved, x)
+    # One bit of the hash gives the direction, and some lower ones vary the distance.
+    direction, spread = 1 << bits, (1 << (bits - 2)) - 1
+    draw = ((seed * _GOLDEN) >> (63 - bits)) & (direction | spread)
+    moved = from_bits(to_bits(x) + draw - (direction + spread) // 2, FLOAT64)
+    return jnp.where(moves & (x + x != x) & (x == x), moved, x)
 
 
 def shake_alone(x: Words, moves: Any, bits: int = 9) -> Words:

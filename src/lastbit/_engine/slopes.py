@@ -15,7 +15,7 @@ from lastbit import _compat
 from lastbit._engine.arrays import anywhere
 from lastbit._engine.cache import Kernel, cached
 from lastbit._engine.kernels import call_of
-from lastbit._engine.products import is_huge_product, transposed_in_blocks
+from lastbit._engine.products import has_weights, transposed
 from lastbit._engine.values import (
     Pair,
     error_of,
@@ -123,8 +123,8 @@ def pull_back(kernel: Kernel, given: tuple[Any, Any], *, live: tuple[int, ...]) 
     """
     (operands, cotangents), site = given, kernel.site
     native = _in_float64(kernel)
-    if native and live == (0,) and is_huge_product(site, [exact_of(x) for x in operands]):
-        return [finite_or_zero(jnp, transposed_in_blocks(site, operands[1], cotangents[0]))]
+    if native and live == (0,) and has_weights(site, [exact_of(x) for x in operands]):
+        return [finite_or_zero(jnp, transposed(site, operands[1], cotangents[0]))]
     is_exact = kernel.move or movement.moves(site) or site.name in _LINEAR or is_float_cast(site)
     is_real = not any(is_complex(aval.dtype) for aval in site.in_avals + site.out_avals)
     is_curved = not is_exact and site.name not in _KEEP_THE_VALUE | {"mul", "square"}

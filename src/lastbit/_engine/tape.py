@@ -90,9 +90,9 @@ class Recorder(Walk):
         self._trail: Trail | None = None
         self._spent = 0
 
-    def taped(self, block: Block, inputs: Sequence[Any], finish: Any = None) -> tuple[Any, Tape]:
+    def taped(self, block: Block, inputs: Sequence[Any]) -> tuple[Any, Tape]:
         tape = Tape()
-        return self._on(tape, None, lambda: Walk.block(self, block, inputs, finish)), tape
+        return self._on(tape, None, lambda: Walk.block(self, block, inputs)), tape
 
     def record(self, node: Node, operands: list[Any]) -> tuple[list[Any], Trail | None]:
         if node.kind in (Kind.MOVE, Kind.COMPUTE) or _compat.is_tracing():
@@ -120,12 +120,12 @@ class Recorder(Walk):
         finally:
             self._tape, self._trail = outer
 
-    def block(self, block: Block, inputs: Sequence[Any], finish: Any = None) -> list[Any]:
+    def block(self, block: Block, inputs: Sequence[Any]) -> list[Any]:
         trail = self._trail
         tape = Tape() if trail and self._spent < _TAPE_BYTES else None
         if trail:
             trail.taken = block, tape
-        return self._on(tape, None, lambda: Walk.block(self, block, inputs, finish))
+        return self._on(tape, None, lambda: Walk.block(self, block, inputs))
 
     def goes_on(self, steps: Steps) -> Any:
         return self._on(None, None, lambda: Walk.goes_on(self, steps))

@@ -124,6 +124,8 @@ def put(stack: Any, x: Any, index: Any, length: int, axis: int) -> Any:
         stack = _blank(x, np.True_, length, axis)
     elif stack is None:
         stack = blank((*x.shape[:axis], length, *x.shape[axis:]), x.dtype)
+    elif stack.dtype != x.dtype:  # a row that could not be held as narrow as the others
+        stack, x = (cast(y, dtype=wide_dtype(x.dtype)) for y in (stack, x))
     if is_spread or not isinstance(stack, np.ndarray):
         return _put_in_place(stack, x, index, axis)
     stack[(slice(None),) * axis + (index,)] = x

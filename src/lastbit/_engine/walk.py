@@ -144,27 +144,13 @@ class Walk:
         self._long_loops = set() if long_loops is None else long_loops
         self._dispatched = 0
 
-    def block(
-        self, block: Block, inputs: Sequence[Any], finish: Callable[[int, Any], Any] | None = None
-    ) -> list[Any]:
-        """`finish(i, x)` takes the place of output `i` as soon as it is made, to save memory."""
+    def block(self, block: Block, inputs: Sequence[Any]) -> list[Any]:
         values = self.start(block, inputs)
         self._dispatched += len(block.nodes)
-        last = (
-            {slot: node for node in block.nodes for slot in (*node.outputs, *node.inputs)}
-            if finish
-            else {}
-        )
-        ready: dict[Node, list[int]] = {}
-        for i, slot in enumerate(block.outputs):
-            if slot in last and block.outputs.count(slot) == 1:
-                ready.setdefault(last[slot], []).append(i)
         for position, node in enumerate(block.nodes):
             self.assign(node, self.visit(block, position, values), values)
             for slot in node.dead:
                 values[slot] = None
-            for i in ready.get(node, ()) if finish else ():
-                values[block.outputs[i]] = finish(i, values[block.outputs[i]])  # type: ignore[misc]
         return [values[slot] for slot in block.outputs]
 
     def start(self, block: Block, inputs: Sequence[Any]) -> list[Any]:
@@ -312,8 +298,13 @@ class Walk:
             # Here a weight that is only passed on can stay narrow.
             if _compat.is_tracing():
                 outputs = self.carried(outputs, avals[loop.carried :])
+            outputs = self.rows(steps, outputs)
             stacks = [steps.put(*pair, steps.done) for pair in zip(stacks, outputs, strict=True)]
         return steps.at(steps.done + 1, self.carried(results[: loop.carried], avals), stacks)
+
+    def rows(self, steps: Steps, outputs: list[Any]) -> list[Any]:
+        """What a scan stacks of the outputs of one step."""
+        return outputs
 
     def traced_steps(self, steps: Steps, stop: Any, kept: int = 0) -> tuple[Steps, Any]:
         def go_on(state: Any) -> Any:
