@@ -7,6 +7,8 @@ import pytest
 from jax import lax
 
 from lastbit._engine.host import host_program
+from lastbit._words import Words
+from lastbit._words.matmul import matmul
 
 MOVES = {
     "broadcast": lambda x, i: jnp.broadcast_to(x[:, None], (6, 300, 4)),
@@ -20,6 +22,7 @@ MOVES = {
     "select": lambda x, i: (lax.select_n(i[0] % 3, x, x[::-1], -x), jnp.where(x != x, x[0], x)),
     "arithmetic": lambda x, i: (x + x[::-1], x - x[0], x * x[:, :1]),
     "casts": lambda x, i: [x.astype(name) for name in ("bfloat16", "float32", "float64", "int32")],
+    "logical shifts": lambda x, i: [lax.shift_right_logical(i, np.int32(n)) for n in (1, 32)],
     "integers": lambda x, i: (i * 2**30 + 7, i >> 1, i << 31, ~i ^ 5, abs(-i), i.astype("uint8")),
 }
 
@@ -37,6 +40,17 @@ def test_the_bits_are_xla_s(name, dtype):
             found, wanted = np.float64(found), np.float64(np.asarray(wanted))
             np.testing.assert_array_equal(found, wanted)
             assert (np.signbit(found) == np.signbit(wanted))[found == 0].all()
+
+
+@pytest.mark.parametrize("words", [2, 4])
+def test_a_multi_word_product_has_xla_s_bits(words, x64):
+    def product(a, b):
+        return matmul(Words([a], words), Words([b], words)).parts
+
+    rng = np.random.default_rng(0)
+    args = rng.normal(size=(1, 3, 40)), rng.normal(size=(1, 40, 1))
+    program = host_program(jax.make_jaxpr(product)(*args), True, True)
+    np.testing.assert_array_equal(program(args), jax.jit(product)(*args))
 
 
 @pytest.mark.parametrize("name", ["bfloat16", "float32", "float64"])

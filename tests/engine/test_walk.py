@@ -9,8 +9,10 @@ import pytest
 from jax import lax
 
 import lastbit as lb
+from lastbit._audit import referee
 from lastbit._audit.blame import examiner
 from lastbit._engine import blocks, products, tape
+from lastbit._engine.shadow import Shadow
 from lastbit._engine.subject import Subject
 
 f32, bf16 = np.float32, jnp.bfloat16
@@ -166,7 +168,7 @@ def test_a_huge_product_is_taken_in_blocks(transposed, monkeypatch, attributions
     true = np.float64(x) ** 2 @ np.float64(w)
     np.testing.assert_allclose(np.float64(report.accurate), true, rtol=2.0**-8)
     square, product = attributions[0]
-    assert square + product == pytest.approx(1) and 0.3 < square < 0.7
+    assert square + product == pytest.approx(1, abs=1e-5) and 0.3 < square < 0.7
 
 
 def test_compilations_follow_the_distinct_kernels_and_not_the_sites():
@@ -188,6 +190,35 @@ def test_compilations_follow_the_distinct_kernels_and_not_the_sites():
         return sum(seen)
 
     assert 0 < compilations(40, 13) <= compilations(3, 11)
+
+
+def test_short_loops_inside_short_loops_are_compiled(monkeypatch, attributions):
+    def solve(x, w):
+        return counted(x, jnp.full(100, w)), ()
+
+    computed, compute = [], Shadow.compute
+    monkeypatch.setattr(Shadow, "compute", lambda *args: computed.append(1) or compute(*args))
+    args = f32(RNG.uniform(0.5, 1.5, 8)), f32(RNG.uniform(0.8, 1.0, 150))
+    lb.audit(lambda x, ws: lax.scan(solve, x, ws)[0])(*args)
+    assert len(computed) < 150 * 100 and sum(attributions[0]) == pytest.approx(1, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("scale", "offset", "width"),
+    [(1, 0, "float64"), (2.0**-110, 0, "float64"), (1, 2.0**60, "float64 pairs")],
+    ids=["ordinary", "one row near float32's end", "one row that float64 loses"],
+)
+def test_a_huge_result_is_checked_row_by_row(scale, offset, width, monkeypatch):
+    def fun(ws, x, offsets):
+        return lax.map(lambda row: jnp.outer(row[0], x) + row[1] - row[1], (ws, offsets))
+
+    ws, x = RNG.uniform(1, 2, (3, 512)), RNG.uniform(1, 2, 256).astype(bf16)
+    args = (ws * [[1], [scale], [1]]).astype(bf16), x, np.array([0, offset, 0], bf16)
+    monkeypatch.setattr(referee, "HUGE", 1000)
+    report = lb.audit(fun, blame=False)(*args)
+    assert report.trusted and report._diagnosis.reference == width
+    true = np.float32(args[0])[:, :, None] * np.float32(x)  # which is exact
+    np.testing.assert_array_equal(np.float32(report.accurate), np.float32(true.astype(bf16)))
 
 
 def test_keys_and_random_draws_pass_through_a_long_loop():

@@ -5,6 +5,7 @@ import math
 import platform
 from typing import Any
 
+import numpy as np
 from jax.extend.core import Literal, jaxprs_in_params
 
 from lastbit._formats import is_complex
@@ -50,6 +51,14 @@ def bytes_per_word(jaxpr: Any) -> int:
     widened = max(map(_elements, [*jaxpr.constvars, *jaxpr.invars]), default=0)
     outputs = sum(map(_elements, jaxpr.outvars))
     return 8 * (widened + _COPIES * _peak(jaxpr) + outputs)
+
+
+def prepare() -> None:
+    """Once it has freed a block of this size, glibc reuses smaller ones (see `man mallopt`).
+
+    Otherwise each site's result is on fresh pages, which adds a quarter to an audit's time.
+    """
+    np.empty(31 << 20, np.uint8)
 
 
 def release() -> None:

@@ -69,6 +69,7 @@ class Program:
         ]
         if any(result.words > 1 for result in self._results):
             jaxpr = _returning_words(jaxpr, jax.tree.structure([x for _, x in leaves]))
+        memory.prepare()
         self._subject = Subject(jaxpr)
         self._referee = Referee(self._subject, self._results)
         self._bytes_per_word = memory.bytes_per_word(self._subject.jaxpr.jaxpr)
@@ -208,7 +209,7 @@ def results_of(value: Any) -> list[Any]:
     return jax.tree.leaves(value, is_leaf=_is_multiword)
 
 
-def terms_of(result: Any) -> tuple[np.ndarray, ...]:
+def float64_words(result: Any) -> tuple[np.ndarray, ...]:
     return widen(_words(result))
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from lastbit._audit.calls import Caller, caller_for, name_of, require_concrete
 from lastbit._audit.leaves import Terms, distance, largest, reference_terms
-from lastbit._audit.program import Options, results_of, rounded_like, terms_of
+from lastbit._audit.program import Options, float64_words, results_of, rounded_like
 from lastbit._audit.report import Sweep, SweepRow
 from lastbit._engine.shards import placed_like, to_host
 from lastbit._formats import FLOAT32, FLOAT64, complex_dtype, is_complex, is_inexact
@@ -115,7 +115,7 @@ class _Baseline:
         for result, on_rounded, on_original in results:
             if not is_inexact(result.dtype):
                 continue
-            got, best = terms_of(result), terms_of(rounded_like(result, on_original))
+            got, best = float64_words(result), float64_words(rounded_like(result, on_original))
             moved, truth = reference_terms(on_rounded), reference_terms(on_original)
             gaps = [_gap(got, truth), _gap(moved, truth), _gap(got, moved), _gap(best, truth)]
             errors = np.maximum(errors, gaps)
