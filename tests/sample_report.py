@@ -5,8 +5,17 @@ import math
 
 import numpy as np
 
-from lastbit._audit.findings import Diagnosis, Element, Finding, Line, Location, Loop, Scope, Tensor
-from lastbit._audit.report import Output, Report
+from lastbit._report.findings import (
+    Diagnosis,
+    Element,
+    Finding,
+    Line,
+    Location,
+    Loop,
+    Scope,
+    Tensor,
+)
+from lastbit._report.report import Output, Report
 
 SOURCE = (
     "def spread(x):",

@@ -7,8 +7,8 @@ import jax
 import jax.extend.core.primitives
 import jax.lax.linalg
 
+from lastbit._arithmetics.rules.table import RULES
 from lastbit._interpreter import control, movement, walk
-from lastbit._transforms.rules.table import RULES
 
 PAGE = Path(__file__).parents[1] / "docs" / "primitives.md"
 MARK = "<!-- What follows is written by tools/primitive_table.py. -->\n"

@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 
 import lastbit as lb
-from lastbit._audit import referee
 from lastbit._audit.blame import examiner
+from lastbit._reference import reference
 
 MODEL = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "language_model.py"))
 LAYERS, WIDTH, WORDS = 6, 32, 100
@@ -73,7 +73,7 @@ def test_a_float32_loss_is_held_to_the_dtype_that_does_the_work():
 @pytest.mark.parametrize("stacked", [False, True], ids=["unrolled", "scan"])
 def test_a_gradient_too_large_to_follow_whole(stacked, monkeypatch):
     expected = lb.audit(jax.grad(loss), blame=False)(weights := weights_of(stacked=stacked))
-    for module, name in ((referee, "HUGE"), (referee, "LARGE"), (examiner, "HUGE")):
+    for module, name in ((reference, "HUGE"), (reference, "LARGE"), (examiner, "HUGE")):
         monkeypatch.setattr(module, name, 1000)
     report = lb.audit(jax.grad(lambda weights: loss(weights)))(weights)
     assert (report.verdict, report.findings) == ("expected", []) and report.lines

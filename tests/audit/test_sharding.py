@@ -12,8 +12,8 @@ from jax._src.array import ArrayImpl
 from jax.sharding import AxisType, NamedSharding
 
 import lastbit as lb
-from lastbit._audit.findings import Placement
 from lastbit._engine import cache
+from lastbit._report.findings import Placement
 from sample_report import sample
 
 ROWS = 4 * 97  # a size that nothing else in a program has

@@ -1,5 +1,5 @@
 import lastbit as lb
-from lastbit._cli.ownership import find_origin
+from lastbit._cli.run.ownership import find_origin
 
 
 def spread(x):

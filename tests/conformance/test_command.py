@@ -10,7 +10,7 @@ from xml.etree import ElementTree
 import pytest
 
 from lastbit._cli.app import main
-from lastbit._cli.conform_command import _quoted
+from lastbit._cli.conform.command import _quoted
 from lastbit.conformance import _backends, _suites, _workers
 
 SUITE = "it's a suite.py"

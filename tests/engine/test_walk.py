@@ -9,11 +9,12 @@ import pytest
 from jax import lax
 
 import lastbit as lb
-from lastbit._audit import referee
 from lastbit._audit.blame import examiner
-from lastbit._engine import blocks, products, tape
+from lastbit._engine import blocks, products
+from lastbit._engine.backward import tape
 from lastbit._engine.shadow import Shadow
 from lastbit._engine.subject import Subject
+from lastbit._reference import reference
 
 f32, bf16 = np.float32, jnp.bfloat16
 RNG = np.random.default_rng(0)
@@ -214,7 +215,7 @@ def test_a_huge_result_is_checked_row_by_row(scale, offset, width, monkeypatch):
 
     ws, x = RNG.uniform(1, 2, (3, 512)), RNG.uniform(1, 2, 256).astype(bf16)
     args = (ws * [[1], [scale], [1]]).astype(bf16), x, np.array([0, offset, 0], bf16)
-    monkeypatch.setattr(referee, "HUGE", 1000)
+    monkeypatch.setattr(reference, "HUGE", 1000)
     report = lb.audit(fun, blame=False)(*args)
     assert report.trusted and report._diagnosis.reference == width
     true = np.float32(args[0])[:, :, None] * np.float32(x)  # which is exact

@@ -1,1 +1,1 @@
-"""The true rounding error of a function: its result, compared with the reference."""
+"""Auditing a call: its errors, its verdict, its findings and their advice."""

@@ -6,9 +6,9 @@ from typing import Any
 import jax
 
 from lastbit import _compat
-from lastbit._audit.metrics import picked
 from lastbit._audit.program import Program, Programs
 from lastbit._interpreter.arguments import CallShape, per_function
+from lastbit._reference.metrics import picked
 
 
 class Caller:

@@ -8,8 +8,8 @@ from typing import Any
 import jax
 from jax.extend.core import jaxprs_in_params
 
-from lastbit._audit.findings import Location
 from lastbit._interpreter.sites import Site, is_library_file, sites_of
+from lastbit._report.findings import Location
 
 _UNKNOWN = Location("<unknown>", 0, "")
 _JAX = str(Path(jax.__file__).parent)

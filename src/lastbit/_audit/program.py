@@ -11,23 +11,24 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
-from lastbit._audit import memory, phrases
+from lastbit._audit import memory
 from lastbit._audit.blame.attribution import ShadowRun
 from lastbit._audit.blame.examiner import Examiner, Measured
-from lastbit._audit.findings import Diagnosis, Placement
-from lastbit._audit.leaves import identical, reference_terms, total, widen
 from lastbit._audit.limits import limits_of
-from lastbit._audit.metrics import Metric
-from lastbit._audit.progress import progress
-from lastbit._audit.referee import WIDTH_NAMES, Call, Referee, Result, Truth
-from lastbit._audit.report import Report
-from lastbit._audit.target import targets_of
 from lastbit._engine.arrays import is_for_host
 from lastbit._engine.deadline import Deadline, OutOfTime
 from lastbit._engine.shards import local_copy, placed_like, spans_processes
 from lastbit._engine.subject import Subject, wide_context, with_automatic_axes
 from lastbit._engine.values import exact_of
 from lastbit._formats import is_inexact
+from lastbit._reference.leaves import identical, reference_terms, total, widen
+from lastbit._reference.metrics import Metric
+from lastbit._reference.reference import WIDTH_NAMES, Call, Referee, Result, Truth
+from lastbit._reference.target import targets_of
+from lastbit._render import phrases
+from lastbit._render.progress import progress
+from lastbit._report.findings import Diagnosis, Placement
+from lastbit._report.report import Report
 from lastbit._transforms.number import DoubleDouble
 from lastbit._words import Words
 from lastbit._words.subnormals import from_float64, to_float64

@@ -7,12 +7,12 @@ from typing import Annotated, Any
 import typer
 
 from lastbit._cli.audit_command import audit_file
-from lastbit._cli.conform_command import TIMEOUT, Options, conform_cases, list_cases
-from lastbit._cli.conform_selection import Selection
+from lastbit._cli.conform.command import TIMEOUT, Options, conform_cases, list_cases
+from lastbit._cli.conform.selection import Selection
 from lastbit._cli.errors import InputError
 from lastbit._cli.options import Limits, Measure
 from lastbit._cli.plan_commands import Request, repair_file, tune_file
-from lastbit._cli.run_command import run_script
+from lastbit._cli.run.command import run_script
 from lastbit._cli.saving import Destinations
 
 app = typer.Typer(

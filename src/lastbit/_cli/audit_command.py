@@ -5,13 +5,13 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from lastbit._audit import phrases, text
 from lastbit._cli.collected import Collected, Entry, remarks
 from lastbit._cli.errors import InputError, blamed_on_input
 from lastbit._cli.options import Limits, Measure
 from lastbit._cli.saving import Destinations
 from lastbit._cli.target import load_function
 from lastbit._cli.threshold import shortfall
+from lastbit._render import phrases, terminal
 
 _ERRORS = ("total_error", "input_error", "computation_error", "least_error")
 
@@ -37,7 +37,7 @@ def audit_file(
         result = _audit(fun, paths, sweep, dtype, vars(limits) | measure.keywords())
     if sweep is None:
         command = _repair_command(result, target, paths, dtype, min_digits, measure.flags())
-        shown, reports = text.report(result, command), [(name, result)]
+        shown, reports = terminal.report(result, command), [(name, result)]
     else:
         commands = [
             _repair_command(row.report, target, paths, row.dtype.name, min_digits)
@@ -46,7 +46,7 @@ def audit_file(
         ]
         result = _collected(name, result)
         shown, reports = result.text(), [(entry.label, entry.report) for entry in result.entries]
-        shown.extend(text.repairs(commands))
+        shown.extend(terminal.repairs(commands))
     shown.show(sys.stdout)
     files.save(result.to_json, result.to_html)
     misses = [shortfall(label, report._fewest_digits, min_digits) for label, report in reports]
@@ -99,7 +99,7 @@ def _audit(
 
 
 def _collected(name: str, rows: Sequence[Any]) -> Collected:
-    from lastbit._audit.records import encode
+    from lastbit._report.records import encode
 
     entries, warnings, notes = [], [], []
     for row in rows:

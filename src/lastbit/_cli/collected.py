@@ -6,12 +6,13 @@ import dataclasses
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from lastbit._audit import phrases, storage, text
-from lastbit._audit.styled import Styled
-from lastbit._audit.tables import table
+from lastbit._render import phrases, terminal
+from lastbit._render.styled import Styled
+from lastbit._render.tables import table
+from lastbit._report import storage
 
 if TYPE_CHECKING:
-    from lastbit._audit.report import Report
+    from lastbit._report.report import Report
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Collected:
     def text(self) -> Styled:
         out = Styled()
         for warning in self.warnings:
-            out.add((warning, text.ALARM))
+            out.add((warning, terminal.ALARM))
         if self.entries:
             out.add_table(table(*self.table))
         for note in self.notes:
@@ -45,8 +46,8 @@ class Collected:
         for entry in self.entries:
             if entry.report and entry.report.findings:
                 out.add()
-                out.extend(text.findings(entry.report, entry.label))
-                out.extend(text.repairs([phrases.repair_call(entry.report)]))
+                out.extend(terminal.findings(entry.report, entry.label))
+                out.extend(terminal.repairs([phrases.repair_call(entry.report)]))
         return out
 
     def to_json(self) -> str:
@@ -57,7 +58,7 @@ class Collected:
         return storage.dumps(storage.collection(entries))
 
     def to_html(self) -> str:
-        from lastbit._audit import page
+        from lastbit._render import page
 
         summary = page.summary(self.title, self.table, self.warnings, self.notes)
         sections = [page.section(e.report, e.label) for e in self.entries if e.report]

@@ -8,11 +8,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from lastbit._audit.styled import Styled
 from lastbit._cli.errors import InputError, blamed_on_input
 from lastbit._cli.options import Measure
 from lastbit._cli.saving import Destinations
 from lastbit._cli.target import load_function
+from lastbit._render.styled import Styled
 from lastbit._text import printable
 
 if TYPE_CHECKING:
@@ -148,6 +148,6 @@ def _show(lines: Sequence[str]) -> None:
 
 
 def _page(name: str, plan: Plan, miss: str, usage: Sequence[str]) -> str:
-    from lastbit._audit import page
+    from lastbit._render import page
 
     return page.document(name, [page.plan(str(plan).split("\n"), miss, usage)], "plan")

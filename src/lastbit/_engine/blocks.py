@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lastbit import _compat
+from lastbit._arithmetics.native import is_float_cast
 from lastbit._engine.cache import Kernel
 from lastbit._engine.values import Pair
 from lastbit._formats import FLOAT32
 from lastbit._interpreter.arithmetic import has_float_dtype
 from lastbit._interpreter.sites import Site, work
 from lastbit._interpreter.walk import CALLBACKS, is_sampler
-from lastbit._transforms.native import is_float_cast
 
 _REARRANGES = frozenset({"broadcast_in_dim", "reshape", "rev", "squeeze", "transpose"})
 _SEGMENT = 1 << 22  # elements, which the adjoint computes again and holds at once

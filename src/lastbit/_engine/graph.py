@@ -13,6 +13,10 @@ from jax import lax
 from jax.extend.core import Literal
 
 from lastbit import _compat
+from lastbit._arithmetics.native import is_float_cast
+from lastbit._arithmetics.reference import Reference
+from lastbit._arithmetics.rules.jax_constants import callers_of, restored
+from lastbit._arithmetics.rules.table import USER_RULES
 from lastbit._engine.arrays import LARGE
 from lastbit._engine.blocks import Block, Kind, Loop, Node, callers
 from lastbit._engine.cache import Devices, Kernel
@@ -30,10 +34,6 @@ from lastbit._interpreter.walk import (
     is_sampler,
     observable_body,
 )
-from lastbit._transforms.native import is_float_cast
-from lastbit._transforms.reference import Reference
-from lastbit._transforms.rules.jax_constants import callers_of, restored
-from lastbit._transforms.rules.table import USER_RULES
 
 _LIKELY_TRIPS = 8  # of a while loop, for estimates of cost
 

@@ -9,19 +9,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from lastbit._arithmetics.accumulating import PRODUCTS
+from lastbit._arithmetics.perturbed import Perturbed
+from lastbit._arithmetics.policies import scaled_to
+from lastbit._arithmetics.reference import Reference
+from lastbit._arithmetics.shaken import Shaken
 from lastbit._engine.cache import Kernel, cached
-from lastbit._engine.perturbed import Perturbed
 from lastbit._engine.products import in_blocks, is_huge_product
-from lastbit._engine.shaken import Shaken
 from lastbit._engine.values import in_float64
 from lastbit._formats import FLOAT32, FLOAT64, complex_dtype, is_complex, precision
 from lastbit._interpreter.arithmetic import Arithmetic, Call, Run, Value, has_float_dtype
 from lastbit._interpreter.plain import Plain
 from lastbit._interpreter.sites import Site
 from lastbit._interpreter.walk import CARRIER_NAME, check_result, interpret, run_site
-from lastbit._transforms.accumulating import PRODUCTS
-from lastbit._transforms.policed import scaled_to
-from lastbit._transforms.reference import Reference
 from lastbit._words import Words, order
 from lastbit._words.error_free import power_of_two, rounded
 

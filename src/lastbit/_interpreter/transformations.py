@@ -13,9 +13,9 @@ from jax.interpreters import ad, batching
 from jax.interpreters import partial_eval as pe
 
 from lastbit import _compat
-from lastbit._interpreter.carrier import call, carrier_p
 from lastbit._interpreter.layout import Layout, flatten, group, spread, where
 from lastbit._interpreter.residuals import split
+from lastbit._interpreter.transformed import call, carrier_p
 
 
 def _merge(mask: Sequence[bool], if_false: Sequence[Any], if_true: Sequence[Any]) -> list[Any]:

@@ -1,1 +1,1 @@
-"""The transforms: each is an arithmetic with its rule table."""
+"""The public transforms, reductions and `DoubleDouble`."""

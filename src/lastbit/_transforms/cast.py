@@ -12,11 +12,11 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 from lastbit import _compat
+from lastbit._arithmetics.extended import Extended
+from lastbit._arithmetics.rules.casts import CAST_NAME
 from lastbit._formats import is_complex, is_inexact
 from lastbit._formats.casts import rounded_to
 from lastbit._formats.names import canonical, float_dtype
-from lastbit._transforms.extended import Extended
-from lastbit._transforms.rules.casts import CAST_NAME
 from lastbit._transforms.staging import extend
 from lastbit._transforms.stored import Stored
 

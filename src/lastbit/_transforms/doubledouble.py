@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from lastbit._transforms.extended import Extended
+from lastbit._arithmetics.extended import Extended
 from lastbit._transforms.number import DoubleDouble
 from lastbit._transforms.staging import extend
 

@@ -6,11 +6,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from lastbit._arithmetics.reference import Reference
+from lastbit._arithmetics.statistic import Statistic
 from lastbit._formats import FLOAT32, FLOAT64, real_dtype
 from lastbit._formats.names import at_least
-from lastbit._transforms.reference import Reference
 from lastbit._transforms.staging import extend
-from lastbit._transforms.statistic import Statistic
 
 
 def _scale(sizes: Array, axes: tuple[int, ...], names: tuple[Hashable, ...], sign: int) -> Array:

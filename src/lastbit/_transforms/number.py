@@ -13,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from lastbit._arithmetics.extended import Extended, can_have_tail
 from lastbit._formats import is_inexact
 from lastbit._transforms import host
-from lastbit._transforms.extended import Extended, can_have_tail
 from lastbit._transforms.staging import extend, take_share
 from lastbit._transforms.stored import Stored
 from lastbit._words import Format

@@ -8,14 +8,14 @@ from typing import Any
 import jax
 
 from lastbit import _compat
+from lastbit._arithmetics.accumulating import EXACT, PAIRS, accumulator_name
+from lastbit._arithmetics.policies import Change, Policed
+from lastbit._arithmetics.rules.exact_sums import EXACT_SUMS
 from lastbit._formats.names import compute_dtype
 from lastbit._interpreter.arguments import ArgumentSplitter
 from lastbit._interpreter.listing import by_line
 from lastbit._interpreter.sites import Site, sites_of
-from lastbit._transforms.accumulating import EXACT, PAIRS, accumulator_name
 from lastbit._transforms.number import keeping_tails
-from lastbit._transforms.policed import Change, Policed
-from lastbit._transforms.rules.exact_sums import EXACT_SUMS
 from lastbit._transforms.staging import extend
 
 

@@ -11,13 +11,13 @@ import numpy as np
 from jax import Array, lax
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from lastbit._arithmetics.accumulating import EXACT, PAIRS, Accumulating, accumulator_name
+from lastbit._arithmetics.statistic import Statistic
 from lastbit._formats import is_complex, is_inexact, precision, real_dtype
 from lastbit._formats.names import canonical
-from lastbit._transforms.accumulating import EXACT, PAIRS, Accumulating, accumulator_name
 from lastbit._transforms.norms import general_norm
 from lastbit._transforms.number import keeping_tails
 from lastbit._transforms.staging import extend
-from lastbit._transforms.statistic import Statistic
 
 Axis = int | Sequence[int] | None
 

@@ -7,11 +7,11 @@ from typing import Any
 import jax
 
 from lastbit import _compat
-from lastbit._interpreter import carrier
+from lastbit._arithmetics.extended import Extended
+from lastbit._interpreter import transformed
 from lastbit._interpreter.arguments import ArgumentSplitter, CallShape, per_function
 from lastbit._interpreter.arithmetic import Arithmetic, has_float_dtype
 from lastbit._interpreter.layout import flatten, group
-from lastbit._transforms.extended import Extended
 from lastbit._transforms.stored import Stored
 
 
@@ -47,7 +47,7 @@ def _stage(
         for x in returned
         for aval in (x._leaves if isinstance(x, Stored) else [x])
     )
-    results = carrier.call(
+    results = transformed.call(
         jaxpr,
         flatten(x._leaves if isinstance(x, Stored) else [x] for x in values),
         arithmetic=arithmetic,

@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from lastbit import _compat
+from lastbit._arithmetics.widened import Widened
 from lastbit._formats import is_complex
 from lastbit._formats.names import at_least, float_dtype
 from lastbit._interpreter.arguments import ArgumentSplitter, CallShape, per_function
 from lastbit._interpreter.arithmetic import has_float_dtype
 from lastbit._transforms.number import keeping_tails
 from lastbit._transforms.staging import extend
-from lastbit._transforms.widened import Widened
 
 
 @per_function

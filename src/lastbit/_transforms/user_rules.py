@@ -6,10 +6,10 @@ from typing import Any
 import jax
 from jax.extend.core import Primitive
 
+from lastbit._arithmetics.rules.table import USER_RULES, stored
 from lastbit._formats import FLOAT64, real_dtype
 from lastbit._interpreter.arithmetic import Call, Value
 from lastbit._transforms.number import DoubleDouble
-from lastbit._transforms.rules.table import USER_RULES, stored
 from lastbit._words import Words
 from lastbit._words.container import from_leaves, to_leaves
 

@@ -7,12 +7,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from lastbit._audit.referee import grouped
 from lastbit._engine.kernels import Mode
 from lastbit._engine.replay import Replay
 from lastbit._engine.subject import Subject, wide_context
 from lastbit._engine.walk import Walk
 from lastbit._interpreter.sites import Site
+from lastbit._reference.reference import grouped
 from lastbit._tuning.goal import Goal, Trial
 from lastbit._tuning.units import units_of
 

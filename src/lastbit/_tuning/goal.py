@@ -14,11 +14,7 @@ import numpy as np
 from lastbit import _compat
 from lastbit._audit.audit import require_number
 from lastbit._audit.calls import require_concrete
-from lastbit._audit.leaves import identical
-from lastbit._audit.metrics import Metric, picked, require_picker
 from lastbit._audit.program import uses_refs
-from lastbit._audit.referee import Call, Referee, Result, Truth
-from lastbit._audit.target import Target, as_words, targets_of
 from lastbit._engine.replay import Replay
 from lastbit._engine.subject import Subject, wide_context, with_automatic_axes
 from lastbit._engine.values import cast
@@ -26,6 +22,10 @@ from lastbit._formats import is_inexact, precision
 from lastbit._interpreter.arguments import ArgumentSplitter
 from lastbit._interpreter.sites import sites_of
 from lastbit._interpreter.walk import CALLBACKS
+from lastbit._reference.leaves import identical
+from lastbit._reference.metrics import Metric, picked, require_picker
+from lastbit._reference.reference import Call, Referee, Result, Truth
+from lastbit._reference.target import Target, as_words, targets_of
 from lastbit._transforms.stored import Stored
 
 _CEILING = 1e30  # of an error over its allowance

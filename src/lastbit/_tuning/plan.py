@@ -11,13 +11,13 @@ from typing import Any
 import jax
 
 from lastbit import _compat
-from lastbit._audit import records, storage
+from lastbit._arithmetics.accumulating import EXACT, PAIRS
+from lastbit._arithmetics.planned import ACCUMULATORS, ADD_IN, NARROW_TO, UNFUSED, WIDE, Planned
 from lastbit._formats.names import float_dtype
+from lastbit._report import records, storage
 from lastbit._text import printable
-from lastbit._transforms.accumulating import EXACT, PAIRS
 from lastbit._transforms.staging import extend
 from lastbit._tuning.computation import Computation, Step, computation_of, difference
-from lastbit._tuning.planned import ACCUMULATORS, ADD_IN, NARROW_TO, UNFUSED, WIDE, Planned
 from lastbit._tuning.units import marked, units_of
 
 VERSION = 1

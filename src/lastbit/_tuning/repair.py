@@ -6,18 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from lastbit._audit.metrics import metric_of
-from lastbit._audit.referee import WIDTH_NAMES
+from lastbit._arithmetics.accumulating import EXACT, PAIRS
+from lastbit._arithmetics.planned import ADD_IN, UNFUSED, adds
 from lastbit._engine.kernels import Mode
 from lastbit._formats import FLOAT64, precision
 from lastbit._interpreter.arithmetic import has_float_dtype
 from lastbit._interpreter.errors import UnsupportedPrimitiveError
 from lastbit._interpreter.sites import Site
-from lastbit._transforms.accumulating import EXACT, PAIRS
+from lastbit._reference.metrics import metric_of
+from lastbit._reference.reference import WIDTH_NAMES
 from lastbit._tuning.experiments import Experiments
 from lastbit._tuning.goal import Wish
 from lastbit._tuning.plan import Plan
-from lastbit._tuning.planned import ADD_IN, UNFUSED, adds
 from lastbit._tuning.search import Search, searching
 from lastbit._tuning.units import parts
 from lastbit._tuning.variants import neighbour

@@ -11,9 +11,9 @@ import numpy as np
 
 from lastbit._audit.audit import require_number
 from lastbit._audit.calls import name_of
-from lastbit._audit.progress import Step, progress
 from lastbit._interpreter.arguments import ArgumentSplitter
 from lastbit._interpreter.sites import work
+from lastbit._render.progress import Step, progress
 from lastbit._tuning.computation import computation_of, difference
 from lastbit._tuning.experiments import Experiments
 from lastbit._tuning.goal import Goal, Sample, Score, Wish

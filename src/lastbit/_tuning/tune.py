@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from lastbit._audit.metrics import metric_of
+from lastbit._arithmetics.accumulating import PRODUCTS
+from lastbit._arithmetics.planned import NARROW_TO, can_run_narrow
 from lastbit._engine.kernels import Mode
 from lastbit._formats import precision
 from lastbit._formats.names import compute_dtype
 from lastbit._interpreter.sites import Site, sites_of, work
-from lastbit._transforms.accumulating import PRODUCTS
+from lastbit._reference.metrics import metric_of
 from lastbit._tuning.experiments import Experiments
 from lastbit._tuning.goal import Wish
 from lastbit._tuning.plan import Plan
-from lastbit._tuning.planned import NARROW_TO, can_run_narrow
 from lastbit._tuning.search import Search, searching
 from lastbit._tuning.units import parts
 from lastbit._tuning.variants import neighbour, shuffled

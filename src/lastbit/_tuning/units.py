@@ -10,11 +10,11 @@ from typing import Any
 from jax.extend.core import jaxprs_in_params
 
 from lastbit import _compat
+from lastbit._arithmetics.planned import MARK
 from lastbit._interpreter.arithmetic import has_float_dtype
 from lastbit._interpreter.movement import IDENTITIES, moves
 from lastbit._interpreter.sites import Site, sites_of
 from lastbit._interpreter.walk import CALLBACKS, is_sampler
-from lastbit._tuning.planned import MARK
 
 Key = tuple[int, ...]
 

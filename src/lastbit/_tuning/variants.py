@@ -5,9 +5,9 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from lastbit._audit.leaves import widen
 from lastbit._engine.shards import placed_like, to_host
 from lastbit._formats import FLOAT64, is_complex, is_inexact, precision
+from lastbit._reference.leaves import widen
 
 _MAY_BE_A_FLAG = 8
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from lastbit._audit.tables import table
+from lastbit._render.tables import table
 from lastbit.conformance import _backends
 from lastbit.conformance._judge import Judge, Result
 from lastbit.conformance._trial import Trial

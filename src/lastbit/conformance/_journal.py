@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from lastbit._audit import records
+from lastbit._report import records
 from lastbit.conformance._cases import MEASURED, Outcome
 
 FORMAT, VERSION = "lastbit.conformance.results", 1

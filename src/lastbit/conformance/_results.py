@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from lastbit._audit import records
+from lastbit._report import records
 from lastbit.conformance._cases import BAD, EXPECTED, MEASURED, Outcome
 
 FORMAT, VERSION = "lastbit.conformance", 1

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 
-from lastbit._audit.tables import table
+from lastbit._render.tables import table
 from lastbit._text import printable
 from lastbit.conformance._cases import BAD
 from lastbit.conformance._results import STATUSES, Result, Run

@@ -8,16 +8,16 @@ import jax
 import numpy as np
 
 from lastbit import _compat
+from lastbit._arithmetics.reference import Reference, words_needed
 from lastbit._audit.calls import require_concrete
-from lastbit._audit.leaves import reference_terms
-from lastbit._audit.referee import Referee, Result
 from lastbit._engine.subject import Subject, compiled
 from lastbit._interpreter.arguments import ArgumentSplitter
 from lastbit._interpreter.arithmetic import has_float_dtype
 from lastbit._interpreter.control import CONTROL
 from lastbit._interpreter.movement import IDENTITIES, MOVES
 from lastbit._interpreter.sites import sites_of
-from lastbit._transforms.reference import Reference, words_needed
+from lastbit._reference.leaves import reference_terms
+from lastbit._reference.reference import Referee, Result
 from lastbit._words import Words
 
 _DOES_NOT_COMPUTE = (

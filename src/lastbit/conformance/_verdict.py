@@ -8,9 +8,9 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from lastbit._audit.leaves import distance, largest, sizes_of, widen
 from lastbit._formats import is_inexact
 from lastbit._formats.ulps import ulp
+from lastbit._reference.leaves import distance, largest, sizes_of, widen
 from lastbit.conformance._trial import Trial
 
 # In ulps, by the bits of the dtype: of each element of one elementwise operation, and of the

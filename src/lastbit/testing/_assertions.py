@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from lastbit._audit.leaves import distance, sizes_of
+from lastbit._reference.leaves import distance, sizes_of
 from lastbit.testing._leaves import Leaf, fail, paired
 from lastbit.testing._tolerances import Tolerance, canonical, require_bound, tolerance_of_leaf
 from lastbit.testing._ulps import leaf_ulps

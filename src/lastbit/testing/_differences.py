@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from lastbit._audit.leaves import Terms, distance, largest, sizes_of, total
+from lastbit._reference.leaves import Terms, distance, largest, sizes_of, total
 from lastbit.testing._values import rng_for
 from lastbit.testing._wide import WideFunction
 

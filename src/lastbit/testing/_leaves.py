@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from lastbit._audit.leaves import Terms, total, widen
 from lastbit._engine.shards import to_host
 from lastbit._formats import is_inexact
+from lastbit._reference.leaves import Terms, total, widen
 from lastbit._transforms.number import DoubleDouble
 
 __tracebackhide__ = __unittest = True

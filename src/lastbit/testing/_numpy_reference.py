@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from lastbit._audit.leaves import sizes_of, widen
 from lastbit._formats import FLOAT32, complex_dtype, is_complex, is_inexact, real_dtype
 from lastbit._formats.names import at_least
 from lastbit._formats.ulps import ulp
+from lastbit._reference.leaves import sizes_of, widen
 
 
 def upcast_reference(numpy_fun: Callable[..., Any]) -> Callable[..., Any]:

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from lastbit._audit.leaves import Terms, distance, sizes_of, total
 from lastbit._formats import precision
 from lastbit._formats.ulps import ulp
+from lastbit._reference.leaves import Terms, distance, sizes_of, total
 from lastbit.testing._leaves import Leaf, is_whole, paired
 
 __tracebackhide__ = __unittest = True

@@ -11,13 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from lastbit import _compat
-from lastbit._audit.leaves import Terms, widen
-from lastbit._engine.perturbed import Perturbed
-from lastbit._engine.shaken import Shaken
+from lastbit._arithmetics.perturbed import Perturbed
+from lastbit._arithmetics.reference import Reference
+from lastbit._arithmetics.shaken import Shaken
 from lastbit._engine.subject import Subject, compiled
 from lastbit._formats import precision
 from lastbit._interpreter.arithmetic import Value, has_float_dtype
-from lastbit._transforms.reference import Reference
+from lastbit._reference.leaves import Terms, widen
 from lastbit._words import Words
 
 

@@ -11,18 +11,15 @@ import numpy as np
 
 from lastbit._audit.blame.loops import Growth, Solver, growth_of
 from lastbit._audit.blame.places import Places
-from lastbit._audit.metrics import log_softmax
-from lastbit._audit.referee import Result, grouped
-from lastbit._audit.target import Gap, Target
-from lastbit._engine.adjoint import Adjoint
 from lastbit._engine.arrays import anywhere
+from lastbit._engine.backward.adjoint import Adjoint
+from lastbit._engine.backward.observation import Observation, Observer, summary_of
+from lastbit._engine.backward.slopes import SATURATED
+from lastbit._engine.backward.tape import SEEN_STEPS, Recorder
 from lastbit._engine.deadline import Deadline
-from lastbit._engine.observation import Observation, Observer, summary_of
 from lastbit._engine.replay import Replay
 from lastbit._engine.shadow import Shadow
-from lastbit._engine.slopes import SATURATED
 from lastbit._engine.subject import Subject
-from lastbit._engine.tape import SEEN_STEPS, Recorder
 from lastbit._engine.values import (
     Pair,
     error_of,
@@ -33,6 +30,9 @@ from lastbit._engine.values import (
     terms_of,
 )
 from lastbit._engine.walk import Walk
+from lastbit._reference.metrics import log_softmax
+from lastbit._reference.reference import Result, grouped
+from lastbit._reference.target import Gap, Target
 
 
 @dataclass(frozen=True)

@@ -9,13 +9,13 @@ import numpy as np
 
 from lastbit._audit.blame.attribution import Attribution
 from lastbit._audit.blame.places import Places
-from lastbit._audit.findings import Line, Loop, Scope, Tensor
 from lastbit._audit.locations import locate
+from lastbit._engine.backward.observation import Observation, ratio
+from lastbit._engine.backward.tape import Moment
 from lastbit._engine.blocks import Node
-from lastbit._engine.observation import Observation, ratio
-from lastbit._engine.tape import Moment
 from lastbit._formats import precision
 from lastbit._interpreter.arithmetic import has_float_dtype
+from lastbit._report.findings import Line, Loop, Scope, Tensor
 
 _NOTHING = 1e-9  # of the error: float64's own noise
 

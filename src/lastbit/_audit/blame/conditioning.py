@@ -7,11 +7,11 @@ import numpy as np
 from lastbit._audit.blame.attribution import Attribution, Case
 from lastbit._audit.blame.loops import Growth, is_linear
 from lastbit._audit.blame.replays import distance_to_go
-from lastbit._audit.target import Gap
 from lastbit._engine.arrays import anywhere
 from lastbit._engine.replay import Replay
 from lastbit._formats import FLOAT32, FLOAT64, bits_dtype, is_complex, precision
 from lastbit._interpreter.arithmetic import has_float_dtype
+from lastbit._reference.target import Gap
 
 _DRAWS = 3
 _ENOUGH_ELEMENTS = 10_000  # of the inputs, for one draw to be as good as several

@@ -8,11 +8,11 @@ from lastbit._audit.blame.attribution import Attribution, Case
 from lastbit._audit.blame.loops import Growth
 from lastbit._audit.blame.places import CASTS
 from lastbit._audit.blame.suspects import ADDITIONS, PRODUCTS, Suspect
-from lastbit._audit.referee import FIND_A_BASIS
+from lastbit._engine.backward.observation import GAIN
 from lastbit._engine.blocks import callers, is_input
 from lastbit._engine.dataflow import spread
-from lastbit._engine.observation import GAIN
 from lastbit._interpreter.arithmetic import has_float_dtype
+from lastbit._reference.reference import FIND_A_BASIS
 
 _NEGLIGIBLE = 0.02  # of the error
 _STRONG_GAIN = 32.0

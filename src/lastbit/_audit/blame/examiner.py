@@ -17,12 +17,12 @@ from lastbit._audit.blame.loops import solvers_of
 from lastbit._audit.blame.places import Places, working_dtype
 from lastbit._audit.blame.verdict import SHORT, Judge, working_digits
 from lastbit._audit.locations import sources_of
-from lastbit._audit.metrics import Metric
-from lastbit._audit.referee import HUGE, Result, Truth
-from lastbit._audit.target import Target
 from lastbit._engine.deadline import Deadline, OutOfTime
 from lastbit._engine.subject import Subject, wide_context
 from lastbit._formats import precision
+from lastbit._reference.metrics import Metric
+from lastbit._reference.reference import HUGE, Result, Truth
+from lastbit._reference.target import Target
 
 _MOST_PARTS = 4
 

@@ -10,12 +10,12 @@ from lastbit._audit.blame.attribution import Attribution, Case
 from lastbit._audit.blame.culprits import Culprit
 from lastbit._audit.blame.replays import gap_with, sites_to_widen
 from lastbit._audit.blame.suspects import ADDITIONS, Suspect
-from lastbit._audit.findings import Element, Finding, Location
 from lastbit._audit.locations import library_frames
 from lastbit._engine.deadline import OutOfTime
 from lastbit._engine.kernels import Mode
 from lastbit._formats import precision
 from lastbit._interpreter.arithmetic import has_float_dtype
+from lastbit._report.findings import Element, Finding, Location
 
 _MOST_FINDINGS, _MOST_FEEDERS = 5, 4
 _HELPS = 0.2  # digits

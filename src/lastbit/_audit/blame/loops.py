@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from lastbit._audit.blame.places import CASTS, Places
 from lastbit._audit.blame.suspects import ADDITIONS, SUMS
 from lastbit._audit.locations import locate
+from lastbit._engine.backward.observation import ratio
+from lastbit._engine.backward.tape import Moment
 from lastbit._engine.blocks import Node
 from lastbit._engine.dataflow import spread
-from lastbit._engine.observation import ratio
-from lastbit._engine.tape import Moment
 
 _SATURATED = 0.1  # the relative error from which a loop's error no longer grows by its causes
 _BLOWN_UP = 30.0

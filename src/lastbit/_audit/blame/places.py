@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lastbit._arithmetics.accumulating import PRODUCTS
+from lastbit._arithmetics.rules.casts import CAST_NAME
 from lastbit._audit.blame.scopes import is_module_frame, scopes_of, shared_depth
-from lastbit._audit.findings import Location
 from lastbit._audit.locations import locate, location_of
 from lastbit._engine.blocks import Node, callers
 from lastbit._engine.kernels import own_arithmetic
@@ -16,8 +17,7 @@ from lastbit._formats import FLOAT32, FLOAT64, precision, real_dtype
 from lastbit._interpreter.arithmetic import has_float_dtype
 from lastbit._interpreter.sites import Site, is_library_file, work
 from lastbit._interpreter.walk import CARRIER_NAME
-from lastbit._transforms.accumulating import PRODUCTS
-from lastbit._transforms.rules.casts import CAST_NAME
+from lastbit._report.findings import Location
 
 CASTS = frozenset({"convert_element_type", "reduce_precision", CAST_NAME})
 

@@ -5,9 +5,9 @@ from pathlib import Path
 import numpy as np
 
 from lastbit._audit.blame.loops import Growth
-from lastbit._audit.findings import Finding, Location
 from lastbit._audit.locations import locate
 from lastbit._engine.blocks import Node
+from lastbit._report.findings import Finding, Location
 
 OUT_OF_TIME = "The time ran out before the cause of the lost digits was known. Allow more seconds."
 

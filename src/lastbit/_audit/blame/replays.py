@@ -10,10 +10,10 @@ from lastbit._audit.blame import wording
 from lastbit._audit.blame.attribution import Attribution, Case
 from lastbit._audit.blame.culprits import Culprit, Lineup
 from lastbit._audit.blame.suspects import ADDITIONS, PRODUCTS
-from lastbit._audit.target import Gap
 from lastbit._engine.dataflow import spread
 from lastbit._engine.kernels import Mode
 from lastbit._engine.replay import Replay
+from lastbit._reference.target import Gap
 
 _SENSITIVE = 2.0  # times the result's own rounding
 _CONVERGED = 0.1  # the relative change in a result, below which a solver has all but stopped

@@ -10,8 +10,8 @@ from jax.extend.core import Literal
 
 from lastbit import _compat
 from lastbit._audit.blame.places import CASTS, Places, dtype_of
+from lastbit._engine.backward.observation import GAIN, Observation, Run, Sample
 from lastbit._engine.kernels import own_arithmetic
-from lastbit._engine.observation import GAIN, Observation, Run, Sample
 from lastbit._engine.subject import wide_context
 from lastbit._formats import FLOAT64, precision
 from lastbit._interpreter.sites import Site

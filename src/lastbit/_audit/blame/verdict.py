@@ -15,11 +15,11 @@ from lastbit._audit.blame.culprits import Culprit, Lineup
 from lastbit._audit.blame.explanation import findings_of
 from lastbit._audit.blame.loops import Growth, Solver
 from lastbit._audit.blame.replays import contraction, distance_to_go
-from lastbit._audit.referee import FIND_A_BASIS, Truth
-from lastbit._audit.report import Output
-from lastbit._audit.target import Gap
-from lastbit._engine.slopes import SATURATED
+from lastbit._engine.backward.slopes import SATURATED
 from lastbit._formats import precision
+from lastbit._reference.reference import FIND_A_BASIS, Truth
+from lastbit._reference.target import Gap
+from lastbit._report.report import Output
 
 SHORT = 0.5  # digits short of the working dtype, from which a result may be faulty
 _MOST = 0.5  # of the error

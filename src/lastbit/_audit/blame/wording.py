@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 
 from lastbit._audit.blame.suspects import ADDITIONS, PRODUCTS, SUMS, Suspect
-from lastbit._audit.findings import Location
+from lastbit._report.findings import Location
 
 UNCONFIRMED = (
     "The program as written does not lose these digits, so XLA's rewriting of it does. "

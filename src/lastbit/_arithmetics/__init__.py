@@ -1,0 +1,1 @@
+"""The arithmetics that the interpreter can run a program in, and their rules."""

@@ -1,0 +1,35 @@
+"""What each primitive does to multi-word numbers. Importing a family fills the table."""
+
+from lastbit._arithmetics.rules import (
+    arithmetic,
+    bits,
+    casts,
+    collectives,
+    complex_numbers,
+    convolution,
+    elementary,
+    folds,
+    indexing,
+    jax_constants,
+    linalg,
+    reductions,
+    special,
+)
+from lastbit._arithmetics.rules.table import find_rule
+
+__all__ = [
+    "arithmetic",
+    "bits",
+    "casts",
+    "collectives",
+    "complex_numbers",
+    "convolution",
+    "folds",
+    "elementary",
+    "find_rule",
+    "indexing",
+    "jax_constants",
+    "linalg",
+    "reductions",
+    "special",
+]

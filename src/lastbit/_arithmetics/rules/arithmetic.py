@@ -1,0 +1,65 @@
+"""Arithmetic, comparisons and rounding to integers."""
+
+import functools
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+
+from lastbit._arithmetics.rules.table import computes, elementwise
+from lastbit._words import Words, arithmetic, order
+
+elementwise(
+    {
+        "add": arithmetic.add,
+        "add_any": arithmetic.add,
+        "sub": arithmetic.subtract,
+        "neg": lambda x: -x,
+        "mul": arithmetic.multiply,
+        "div": arithmetic.divide,
+        "square": lambda x: x * x,
+        "one_minus_square": lambda x: (1 - x) * (1 + x),
+        "abs": order.absolute,
+        "max": order.maximum,
+        "min": order.minimum,
+    },
+    domain="both",
+)
+elementwise(
+    {
+        "sqrt": arithmetic.sqrt,
+        "fma": lambda x, y, z: x * y + z,
+        "fmuladd": lambda x, y, z: x * y + z,
+        "polynomial": lambda x, *terms: functools.reduce(lambda p, c: p * x + c, reversed(terms)),
+        "sign": lambda x: Words([lax.sign(x.head)], x.count),
+        "clamp": lambda low, x, high: order.minimum(order.maximum(low, x), high),
+        "floor": order.floor,
+        "ceil": order.ceil,
+        "is_finite": lambda x: lax.is_finite(x.head),
+    }
+)
+elementwise(
+    {
+        name: functools.partial(order.compare, relation)
+        for name, relation in {
+            "eq": jnp.equal,
+            "ne": jnp.not_equal,
+            "lt": jnp.less,
+            "le": jnp.less_equal,
+            "gt": jnp.greater,
+            "ge": jnp.greater_equal,
+        }.items()
+    },
+    domain="both",
+)
+
+
+@computes("integer_pow", domain="both")
+def _integer_pow(x: Words, *, y: int) -> Words:
+    return arithmetic.integer_power(x, y)
+
+
+@computes("round")
+def _round(x: Words, *, rounding_method: Any) -> Words:
+    ties_to_even = rounding_method == lax.RoundingMethod.TO_NEAREST_EVEN
+    return order.round_to_integer(x, ties_to_even=ties_to_even)

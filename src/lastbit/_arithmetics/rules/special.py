@@ -1,0 +1,127 @@
+"""Special functions: the primitives, and JAX's own recipes that are fitted to one dtype."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from jax import lax
+from jax.extend.core import Literal
+
+from lastbit import _compat
+from lastbit._arithmetics.rules.table import elementwise, rule, stored, widened
+from lastbit._formats import FLOAT64
+from lastbit._interpreter.arithmetic import Call, Value
+from lastbit._words import Words, special
+from lastbit._words.special import normal
+
+elementwise(
+    {
+        "erf": special.erf,
+        "erfc": special.erfc,
+        "erf_inv": special.erf_inv,
+        "lgamma": special.lgamma,
+        "digamma": special.digamma,
+        "polygamma": special.polygamma,
+        "zeta": special.zeta,
+        "bessel_i0e": special.bessel_i0e,
+        "bessel_i1e": special.bessel_i1e,
+    },
+    in_float64=True,
+)
+
+
+def _needs_guard_words(call: Call) -> bool:
+    """Whether the result keeps all the digits of the float64 words that compute it."""
+    format = call.out_formats[0]
+    return bool(format.dtype == FLOAT64 and format.count > 1)
+
+
+def _guarded(kernel: Callable[..., Words], call: Call) -> Sequence[Value]:
+    return stored(call, kernel(*widened(call, True), guarded=_needs_guard_words(call)))
+
+
+_GUARDED: dict[str, Callable[..., Words]] = {
+    "igamma": special.igamma,
+    "igammac": special.igammac,
+    "igamma_grad_a": special.igamma_grad_a,
+    "regularized_incomplete_beta": special.betainc,
+}
+for _name, _kernel in _GUARDED.items():
+    rule(_name)(partial(_guarded, _kernel))
+
+Axes = dict[int, tuple[int, ...]]  # by operand: where each of its axes lies in a value
+
+
+def _follow_axes(jaxpr: Any, inputs: Sequence[Axes]) -> list[Axes]:
+    """Where the operands' axes lie in the results of an elementwise function.
+
+    vmap leaves the broadcasts and transposes that align the operands inside the call.
+    """
+    known = dict(zip(jaxpr.invars, inputs, strict=True))
+
+    def read(atom: Any) -> Axes:
+        return {} if isinstance(atom, Literal) else known.get(atom, {})
+
+    for equation in jaxpr.eqns:
+        name, params = equation.primitive.name, equation.params
+        operands = [read(atom) for atom in equation.invars]
+        if name in ("jit", "custom_jvp_call"):
+            body = _compat.closed(params.get("jaxpr") or params["call_jaxpr"]).jaxpr
+            known.update(zip(equation.outvars, _follow_axes(body, operands), strict=True))
+            continue
+        merged = {i: axes for operand in operands for i, axes in operand.items()}
+        if name in ("broadcast_in_dim", "transpose"):
+            moves = params.get("broadcast_dimensions", np.argsort(params.get("permutation", ())))
+            merged = {i: tuple(int(moves[axis]) for axis in axes) for i, axes in merged.items()}
+        known.update(dict.fromkeys(equation.outvars, merged))
+    return [read(atom) for atom in jaxpr.outvars]
+
+
+def _aligned(x: Words, axes: Sequence[int], shape: tuple[int, ...]) -> Words:
+    order = [int(axis) for axis in np.argsort(axes)]
+    return x.map(lambda word: lax.broadcast_in_dim(word.transpose(order), shape, sorted(axes)))
+
+
+def _recipe(
+    kernel: Callable[..., Any], arity: int, kind: str, call: Call
+) -> Sequence[Value] | None:
+    """Replace a whole call. The pieces that autodiff splits a jit into have other signatures."""
+    site, constants = call.site, call.params.get("num_consts", 0)
+    is_whole = site.name == kind and len(call.operands) == constants + arity
+    if not is_whole or not all(call.out_formats) or (kind == "jit" and len(site.out_avals) != 1):
+        return None
+    operands, shape = widened(call, True)[constants:], site.out_avals[0].shape
+    if not all(isinstance(x, Words) for x in operands):
+        return None
+    if arity > 1:
+        body = _compat.closed(call.params.get("jaxpr") or call.params["call_jaxpr"]).jaxpr
+        own = [{i: tuple(range(len(x.shape)))} for i, x in enumerate(operands)]
+        axes = _follow_axes(body, [{}] * constants + own)[0]
+        operands = [_aligned(x, axes[i], shape) for i, x in enumerate(operands)]
+    options = {"guarded": _needs_guard_words(call)} if kernel is special.gamma else {}
+    results = kernel(*operands, **options)
+    # Of a slope and its companion, dead-code elimination may have left only the slope.
+    return stored(call, results[: len(site.out_avals)] if isinstance(results, tuple) else results)
+
+
+# By JAX's name for the function: the kernel, and its number of operands.
+_CUSTOM_JVP_RECIPES: dict[str, tuple[Callable[..., Any], int]] = {
+    "log_ndtr": (special.log_ndtr, 1),  # JAX 0.10
+    "_erfcx": (special.erfcx, 1),
+    "_erfcx_grad": (lambda x, _: normal.erfcx_slope(x), 2),  # from here on, JAX 0.12
+    "_ndtr": (special.ndtr, 1),
+    "_log_ndtr": (special.log_ndtr, 1),
+    "_log_ndtr_grad_and_shift": (normal.log_ndtr_slope, 1),
+    "_ndtri": (special.ndtri, 1),
+    "_ndtri_grad": (normal.ndtri_slope, 2),
+    "_erfcinv": (special.erfcinv, 1),
+    "_erfcinv_grad": (normal.erfcinv_slope, 2),
+    "erf_inv_jvp_scale": (normal.erf_inv_slope, 2),
+    "exp_neg_sq": (normal.gaussian, 1),
+    "exp_neg_half_sq": (partial(normal.gaussian, rate=-0.5), 1),
+    "gamma_real": (special.gamma, 1),
+}
+for _name, (_kernel, _arity) in _CUSTOM_JVP_RECIPES.items():
+    rule(f"{_name}()")(partial(_recipe, _kernel, _arity, "custom_jvp_call"))
+rule("_betaln()")(partial(_recipe, special.betaln, 2, "jit"))

@@ -1,0 +1,1 @@
+"""`lastbit conform`: testing a backend."""

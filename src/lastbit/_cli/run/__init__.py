@@ -1,0 +1,1 @@
+"""`lastbit run`: auditing the jitted functions of a script."""

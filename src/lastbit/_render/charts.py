@@ -1,0 +1,265 @@
+"""Where the page's charts put their marks. Positions are percentages of the plot."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import jax.numpy as jnp
+
+from lastbit._render.excerpts import place, shown
+from lastbit._render.layers import Branch
+from lastbit._report.findings import Loop, Tensor
+
+if TYPE_CHECKING:
+    from lastbit._report.report import Output
+
+_MOST_BINS = 20
+_OPEN_BIN = 62  # the exponent whose bin also holds all larger errors
+_MOST_POINTS = 200
+_MOST_TENSORS = 36
+_MOST_TICKS = 6
+_MOST_COLUMNS, _MOST_LABELS = 100, 8
+
+
+def heat(digits_lost: float) -> int:
+    """A step of the page's colour scale: under 0.3 digits (one bit), 1, 2, 4, and beyond."""
+    return sum(not digits_lost < edge for edge in (0.3, 1, 2, 4))
+
+
+class Tick(NamedTuple):
+    at: float
+    label: str
+
+
+class Bin(NamedTuple):
+    label: str
+    title: str
+    height: float
+    share: str
+    heat: int
+
+
+def histogram(outputs: Sequence[Output]) -> list[Bin]:
+    """The elements of all outputs, by their error in ulps."""
+    tallies = [output._ulp_counts for output in outputs if output._ulp_counts]
+    total = sum(map(sum, tallies))
+    if not total:
+        return []
+    counts = [sum(c) for c in itertools.zip_longest(*(t[:-1] for t in tallies), fillvalue=0)]
+    used = max([6, *(i + 1 for i, count in enumerate(counts) if count)])
+    stride = math.ceil((used - 1) / (_MOST_BINS - 1))
+    bars = [("½", "up to ½ ulp", sum(counts[:1]), 0)]  # correctly rounded: never merged
+    for i in range(1, used, stride):
+        top = i + stride - 2
+        words = f"{_power_of_two(i - 2)} to {_power_of_two(top)} ulps"
+        words += " or more" if top >= _OPEN_BIN else ""
+        bars.append((_power_of_two(top), words, sum(counts[i : i + stride]), heat((top + 1) * 0.3)))
+    if wrong := sum(t[-1] for t in tallies):
+        bars.append(("NaN", "a NaN or infinity on one side only", wrong, 4))
+    tallest = max(count for _, _, count, _ in bars)
+    return [
+        Bin(
+            label, f"{words}: {count:,} of {total:,}", _height(count, tallest), _of(count, total), h
+        )
+        for label, words, count, h in bars
+    ]
+
+
+def _height(count: int, tallest: int) -> float:
+    return round(max(100 * count / tallest, 1.5), 1) if count else 0  # one in a million must show
+
+
+def _of(count: int, total: int) -> str:
+    return "" if not count else "<1%" if 100 * count < total else f"{count / total:.0%}"
+
+
+def _power_of_two(exponent: int) -> str:
+    if exponent < 10:
+        return "½" if exponent < 0 else str(2**exponent)
+    return "2" + str(exponent).translate(str.maketrans("0123456789", "⁰¹²³⁴⁵⁶⁷⁸⁹"))
+
+
+class Curve(NamedTuple):
+    place: str
+    source: str
+    points: str
+    steps: list[Tick]
+    digits: list[Tick]
+
+
+def curve(loop: Loop) -> Curve:
+    """The digits lost against the step. A point that is not finite is drawn at the top."""
+    top = max([1, *(math.ceil(d) for d in loop.digits_lost if math.isfinite(d))])
+    pairs = zip(loop.steps, loop.digits_lost, strict=True)
+    points = [(step, max(d, 0) if math.isfinite(d) else top) for step, d in pairs]
+    stride = math.ceil(len(points) / _MOST_POINTS)
+    points = [  # the worst of each run, so that no spike is lost
+        max(points[i : i + stride], key=lambda point: point[1])
+        for i in range(0, len(points), stride)
+    ]
+    last = max(1, *loop.steps)
+    return Curve(
+        place(loop.location),
+        shown(loop.location.source),
+        " ".join(f"{100 * step / last:.1f},{100 - 100 * d / top:.1f}" for step, d in points),
+        [Tick(round(100 * n / last, 1), f"{n:,}") for n in _round_numbers(0, last)],
+        [Tick(round(100 - 100 * n / top, 1), str(n)) for n in _round_numbers(0, top)],
+    )
+
+
+def _round_numbers(low: float, high: float) -> range:
+    steps = (m * 10**e for e in itertools.count() for m in (1, 2, 5))
+    step = next(s for s in steps if s * _MOST_TICKS > high - low)
+    return range(math.ceil(low / step) * step, math.floor(high) + 1, step)
+
+
+class Column(NamedTuple):
+    title: str
+    label: str  # empty for most of many
+    height: float
+
+
+class Depth(NamedTuple):
+    columns: list[Column]
+    points: str
+    digits: list[Tick]
+    tallest: str
+
+
+def depth(layers: Sequence[Branch]) -> Depth | None:
+    """A bar for each layer's share, and a line through the digits that each hands on."""
+    if len(layers) < 3:
+        return None
+    stride = math.ceil(len(layers) / _MOST_COLUMNS)
+    groups = [layers[i : i + stride] for i in range(0, len(layers), stride)]
+    shares = [sum(layer.share for layer in group) for group in groups]
+    digits = [min(layer.digits for layer in group) for group in groups]
+    digits = [d if 0 <= d < 100 else 0.0 for d in digits]
+    top, tallest = max(1, math.ceil(max(digits))), max(shares) or 1.0
+    every = math.ceil(len(groups) / _MOST_LABELS)
+    columns = [
+        Column(
+            " to ".join(dict.fromkeys((group[0].path, group[-1].path)))
+            + f": {share:.1%}, {d:.1f} digits",
+            group[0].name[-14:] if i % every == every // 2 else "",
+            round(100 * share / tallest, 1),
+        )
+        for i, (group, share, d) in enumerate(zip(groups, shares, digits, strict=True))
+    ]
+    width = 100 / len(groups)
+    points = (f"{width * (i + 0.5):.1f},{100 - 100 * d / top:.1f}" for i, d in enumerate(digits))
+    ticks = [Tick(round(100 - 100 * n / top, 1), str(n)) for n in _round_numbers(0, top)]
+    return Depth(columns, " ".join(points), ticks, f"{tallest:.0%}")
+
+
+class Band(NamedTuple):
+    start: float
+    width: float
+
+
+class Magnitudes(NamedTuple):
+    """One tensor, or several of one line."""
+
+    place: str
+    what: str
+    figures: str
+    band: Band | None  # None if every element is zero
+    fits: bool
+
+
+class Ranges(NamedTuple):
+    """The tensors of one dtype, on a logarithmic axis."""
+
+    dtype: str
+    normal: Band
+    subnormal: Band
+    ticks: list[Tick]
+    rows: list[Magnitudes]
+
+
+class _Limits(NamedTuple):
+    subnormal: float
+    normal: float
+    largest: float
+
+    def hold(self, tensor: Tensor) -> bool:
+        return self.normal <= tensor.smallest and tensor.largest <= self.largest
+
+
+def ranges(tensors: Sequence[Tensor]) -> tuple[list[Ranges], int]:
+    """A chart for each dtype, and how many tensors they leave out."""
+    limits = {name: _limits(name) for name in dict.fromkeys(t.dtype for t in tensors)}
+    groups = [[tensor] for tensor in tensors]
+    if len(groups) > _MOST_TENSORS:
+        groups = _grouped(
+            tensors, lambda t: (t.location.file, t.location.line, t.dtype, t.backward)
+        )
+    rows = [(_envelope(group), len(group)) for group in groups]
+
+    def urgency(i: int) -> tuple[bool, float]:
+        tensor = rows[i][0]
+        return limits[tensor.dtype].hold(tensor), -tensor.digits_lost
+
+    kept = [rows[i] for i in sorted(sorted(range(len(rows)), key=urgency)[:_MOST_TENSORS])]
+    charts = [
+        _chart(name, limits[name], own)
+        for name in limits
+        if (own := [row for row in kept if row[0].dtype == name])
+    ]
+    return charts, len(tensors) - sum(count for _, count in kept)
+
+
+def _limits(dtype: str) -> _Limits:
+    info = jnp.finfo(dtype)
+    return _Limits(float(info.smallest_subnormal), float(info.smallest_normal), float(info.max))
+
+
+def _grouped(tensors: Sequence[Tensor], key: Callable[[Tensor], Hashable]) -> list[list[Tensor]]:
+    groups: dict[Hashable, list[Tensor]] = {}
+    for tensor in tensors:
+        groups.setdefault(key(tensor), []).append(tensor)
+    return list(groups.values())
+
+
+def _envelope(group: Sequence[Tensor]) -> Tensor:
+    return dataclasses.replace(
+        group[0],
+        digits_lost=max(t.digits_lost for t in group),
+        smallest=min(t.smallest for t in group),
+        largest=max(t.largest for t in group),
+    )
+
+
+def _chart(dtype: str, limits: _Limits, rows: Sequence[tuple[Tensor, int]]) -> Ranges:
+    low, high = math.log10(limits.subnormal), math.log10(limits.largest)
+    margin = (high - low) / 8  # what lies further out stops at the edge
+    low, high = low - margin, high + margin
+
+    def at(exponent: float) -> float:
+        return round(min(max(0.0, 100 * (exponent - low) / (high - low)), 100.0), 1)
+
+    def band(smallest: float, largest: float) -> Band:
+        start, end = at(math.log10(smallest)), at(math.log10(largest))
+        return Band(min(start, 99.2), round(max(end - start, 0.8), 1))
+
+    def row(t: Tensor, count: int) -> Magnitudes:
+        what = f"{count:,} tensors" if count > 1 else f"{t.primitive} {list(t.shape)}"
+        what += ", backward" if t.backward else ""
+        if not 0 < t.smallest <= t.largest:
+            return Magnitudes(place(t.location), what, "none", None, True)
+        figures = " to ".join(dict.fromkeys(f"{x:.2g}" for x in (t.smallest, t.largest)))
+        extent = band(t.smallest, t.largest)
+        return Magnitudes(place(t.location), what, figures, extent, limits.hold(t))
+
+    exponents = _round_numbers(low + margin / 2, high - margin / 2)
+    return Ranges(
+        dtype,
+        band(limits.normal, limits.largest),
+        band(limits.subnormal, limits.normal),
+        [Tick(at(e), f"1e{e}" if e else "1") for e in exponents],
+        [row(*pair) for pair in rows],
+    )

@@ -1,0 +1,87 @@
+"""Reports as HTML, with no script and nothing to fetch."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import jinja2
+from markupsafe import Markup
+
+from lastbit._render import excerpts, layers, phrases
+from lastbit._text import printable
+
+if TYPE_CHECKING:
+    from lastbit._report.report import Report
+
+_MOST_LOOPS, _MOST_SCOPES = 4, 150
+
+
+def document(title: str, parts: Sequence[Markup], kind: str = "audit") -> str:
+    return str(_render("document", title=title, kind=kind, body=Markup(fragment(parts))))
+
+
+def fragment(parts: Sequence[Markup]) -> str:
+    """One element, whose styles reach nothing outside it."""
+    return str(_render("fragment", parts=parts))
+
+
+def summary(title: str, table: phrases.Table, warnings: list[str], notes: list[str]) -> Markup:
+    """The table that leads a page of several reports."""
+    return _render("summary", title=title, table=table, warnings=warnings, notes=notes)
+
+
+def plan(lines: Sequence[str], warning: str, usage: Sequence[str]) -> Markup:
+    """A plan as it prints, and how to apply it."""
+    return _render("plan", lines=lines, warning=warning, usage=usage)
+
+
+def section(report: Report, name: str | None = None) -> Markup:
+    # These load JAX, which a page with no report does not need.
+    from lastbit._render import charts
+    from lastbit._render.listings import listings
+
+    diagnosis = report._diagnosis
+    loops = [loop for loop in diagnosis.loops if loop.steps]
+    loops.sort(key=lambda loop: max(loop.digits_lost), reverse=True)
+    files, hidden_lines = listings(diagnosis)
+    ranges, hidden_tensors = charts.ranges(diagnosis.tensors)
+    tree = layers.tree_of(diagnosis.scopes)
+    hidden_scopes = layers.pruned(tree, _MOST_SCOPES)
+    return _render(
+        "report",
+        tree=tree,
+        hidden_scopes=hidden_scopes,
+        depth=charts.depth(layers.layers_of(diagnosis.scopes)),
+        name=report._name if name is None else name,
+        report=report,
+        diagnosis=diagnosis,
+        files=files,
+        hidden_lines=hidden_lines,
+        bins=charts.histogram(report.outputs),
+        curves=[charts.curve(loop) for loop in loops[:_MOST_LOOPS]],
+        hidden_loops=len(loops[_MOST_LOOPS:]),
+        ranges=ranges,
+        hidden_tensors=hidden_tensors,
+        heat=charts.heat,
+        phrases=phrases,
+        excerpts=excerpts,
+    )
+
+
+def _render(template: str, **context: Any) -> Markup:
+    return Markup(_environment().get_template(f"{template}.html").render(context))
+
+
+@functools.cache
+def _environment() -> jinja2.Environment:
+    return jinja2.Environment(
+        loader=jinja2.PackageLoader("lastbit._render"),
+        autoescape=True,
+        # A file's name may hold a lone surrogate, which no page can be saved with.
+        finalize=lambda x: printable(x) if type(x) is str else x,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
