@@ -191,7 +191,7 @@ def test_the_digits_show_while_the_search_goes_on(monkeypatch):
     steps = contextlib.nullcontext(lambda description, fraction: shown.append(description))
     monkeypatch.setattr(program, "progress", lambda name: steps)
     assert lb.audit(lambda x, y: x + y - x)(1e8, 1.0).findings
-    assert shown[1:] and all(terminal.startswith("0.0 of 7.2 digits; ") for text in shown[1:])
+    assert shown[1:] and all(text.startswith("0.0 of 7.2 digits; ") for text in shown[1:])
 
 
 def test_a_short_audit_draws_nothing(terminal, monkeypatch):

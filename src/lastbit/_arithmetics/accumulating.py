@@ -29,7 +29,7 @@ from lastbit._words.error_free import rounded
 from lastbit._words.reduce import total
 
 EXACT, PAIRS = "exact", "doubledouble"
-PRODUCTS = frozenset({"dot_general", "conv_general_dilated"})
+MATRIX_PRODUCTS = frozenset({"dot_general", "conv_general_dilated"})
 
 
 def accumulator_name(accumulate: Any) -> str:
@@ -94,7 +94,7 @@ def _operands(accumulator: str, call: Call) -> list[Value]:
     """Matrix units take narrow factors, and add their products in float32."""
     dtypes = {x.dtype for x in call.operands}
     is_narrow = len(dtypes) == 1 and dtypes.pop().itemsize < 4
-    if call.site.name in PRODUCTS and accumulator == FLOAT32.name and is_narrow:
+    if call.site.name in MATRIX_PRODUCTS and accumulator == FLOAT32.name and is_narrow:
         return list(call.operands)
     return [
         convert(_kept(x), _format(accumulator, x.dtype)) if isinstance(x, Words) else x

@@ -20,7 +20,7 @@ from lastbit._arithmetics.reference import Reference
 from lastbit._arithmetics.rules.exact_sums import stated_exact_rule
 from lastbit._formats import FLOAT64
 from lastbit._interpreter.arithmetic import Call, Value
-from lastbit._interpreter.walk import CALLBACKS, CARRIER_NAME, is_sampler
+from lastbit._interpreter.walk import CALLBACKS, TRANSFORMED, is_sampler
 from lastbit._words import Words, order
 from lastbit._words.container import make_complex
 from lastbit._words.error_free import from_bits, to_bits
@@ -128,7 +128,7 @@ class Perturbed(Reference):
     def at_site(self, call: Call, compute: Callable[[Call], Sequence[Value]]) -> Sequence[Value]:
         site = call.site
         name = site.label
-        if name == CARRIER_NAME:
+        if name == TRANSFORMED:
             return compute(call)
         exact = functools.partial(call.under, Reference(self.words))
         if not rounds(call):

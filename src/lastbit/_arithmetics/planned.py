@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from lastbit import _compat
-from lastbit._arithmetics.accumulating import EXACT, PAIRS, PRODUCTS, accumulated
+from lastbit._arithmetics.accumulating import EXACT, MATRIX_PRODUCTS, PAIRS, accumulated
 from lastbit._arithmetics.float32_pairs import NarrowPairs
 from lastbit._arithmetics.native import run_in
 from lastbit._arithmetics.policies import can_narrow, narrow_product
@@ -24,7 +24,7 @@ from lastbit._interpreter.arithmetic import Arithmetic, Call, Rule, Value, has_f
 from lastbit._interpreter.mixing import widest
 from lastbit._interpreter.plain import Plain
 from lastbit._interpreter.sites import Site
-from lastbit._interpreter.walk import CARRIER_NAME, may_hide_sites
+from lastbit._interpreter.walk import TRANSFORMED, may_hide_sites
 from lastbit._words import Format, Words
 from lastbit._words.convert import convert
 
@@ -60,7 +60,7 @@ def adds(site: Site) -> bool:
 
 def can_run_narrow(site: Site, dtype: np.dtype) -> bool:
     """Products, and above 8 bits elementwise arithmetic too. Sums never do."""
-    if site.name in PRODUCTS:
+    if site.name in MATRIX_PRODUCTS:
         return can_narrow(site, dtype)
     floats = [aval.dtype for aval in site.in_avals + site.out_avals if has_float_dtype(aval)]
     is_arithmetic = _compat.is_elementwise(site.equation) and site.name not in _KEEP_THEIR_DTYPE
@@ -78,7 +78,7 @@ _KEEP_THEIR_DTYPE = (
 
 
 def _narrow(dtype: np.dtype, call: Call) -> Sequence[Value]:
-    if call.site.name in PRODUCTS:
+    if call.site.name in MATRIX_PRODUCTS:
         return [convert(narrow_product(call, dtype, None), call.out_formats[0])]
     operands = [convert(x, Format(dtype, 1)) if isinstance(x, Words) else x for x in call.operands]
     return run_in(call, operands, lambda _: dtype)
@@ -162,7 +162,7 @@ class Planned(Plain):
         way = way_of(call.site)
         if way in WIDE:
             return WIDE[way].rule(call.under(WIDE[way], call.operands), function)
-        if function or (way and may_hide_sites(call.site) and call.site.name != CARRIER_NAME):
+        if function or (way and may_hide_sites(call.site) and call.site.name != TRANSFORMED):
             return None
         if way.startswith(ADD_IN) and adds(call.site):
             return functools.partial(_added, way.removeprefix(ADD_IN))

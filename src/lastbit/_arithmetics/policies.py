@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from lastbit._arithmetics.accumulating import EXACT, PAIRS, PRODUCTS, accumulated
+from lastbit._arithmetics.accumulating import EXACT, MATRIX_PRODUCTS, PAIRS, accumulated
 from lastbit._arithmetics.rules.exact_sums import EXACT_SUMS
 from lastbit._arithmetics.statistic import statistic_p
 from lastbit._arithmetics.widened import Widened
@@ -20,7 +20,7 @@ from lastbit._interpreter.arithmetic import Arithmetic, Call, Rule, Value, has_f
 from lastbit._interpreter.errors import UnsupportedPrimitiveError
 from lastbit._interpreter.plain import Plain
 from lastbit._interpreter.sites import Site, sites_of
-from lastbit._interpreter.walk import CARRIER_NAME, may_hide_sites
+from lastbit._interpreter.walk import TRANSFORMED, may_hide_sites
 from lastbit._words import Format, Words
 from lastbit._words.convert import convert, working_format
 from lastbit._words.error_free import exponent, from_bits, power_of_two, to_bits
@@ -46,7 +46,7 @@ class Change:
 def can_narrow(site: Site, dtype: np.dtype) -> bool:
     """Whether `site` is a real product with a wider factor, that does not ask for all its bits."""
     avals = site.in_avals + site.out_avals
-    if site.name not in PRODUCTS or not all(
+    if site.name not in MATRIX_PRODUCTS or not all(
         has_float_dtype(a) and not is_complex(a.dtype) for a in avals
     ):
         return False
@@ -207,7 +207,7 @@ class Policed(Arithmetic):
     def rule(self, call: Call, function: str | None) -> Rule | None:
         if not function and (change := self.change(call.site)):
             return functools.partial(changed, change)
-        is_foreign = may_hide_sites(call.site) and call.site.name != CARRIER_NAME
+        is_foreign = may_hide_sites(call.site) and call.site.name != TRANSFORMED
         return None if is_foreign and self.base == Plain() else self.base.rule(call, function)
 
     def unsupported(self, call: Call) -> Sequence[Value]:

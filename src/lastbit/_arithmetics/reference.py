@@ -64,7 +64,9 @@ def _widths(jaxpr: Any, words: int) -> Iterator[int]:
     """For each float that a program makes, the float64 words that have twice its digits."""
     for equation in jaxpr.eqns:
         nested = (
-            equation.params["arithmetic"] if equation.primitive is transformed.carrier_p else None
+            equation.params["arithmetic"]
+            if equation.primitive is transformed.transformed_p
+            else None
         )
         for inner in jax.extend.core.jaxprs_in_params(equation.params):
             yield from _widths(inner, words * (nested.format(FLOAT64).count if nested else 1))

@@ -19,7 +19,7 @@ from lastbit._arithmetics.reference import Reference
 from lastbit._arithmetics.rules.exact_sums import stated_exact_rule
 from lastbit._formats import FLOAT64
 from lastbit._interpreter.arithmetic import Call, Value
-from lastbit._interpreter.walk import CARRIER_NAME
+from lastbit._interpreter.walk import TRANSFORMED
 from lastbit._words import Words
 from lastbit._words.error_free import from_bits, to_bits, two_sum
 
@@ -53,7 +53,7 @@ def shake_alone(x: Words, moves: Any, bits: int = 9) -> Words:
 class Shaken(Perturbed):
     def at_site(self, call: Call, compute: Callable[[Call], Sequence[Value]]) -> Sequence[Value]:
         site, name, reference = call.site, call.site.name, Reference(1)
-        if name == CARRIER_NAME:
+        if name == TRANSFORMED:
             return compute(call)
         if not rounds(call):
             return compute(call.under(reference, call.operands))

@@ -1,6 +1,6 @@
 """The primitive for a sum, mean, variance or norm that is rounded once.
 
-It appears only inside the carrier, so it needs no lowering: each arithmetic has a rule.
+It appears only inside `transformed_p`, so it needs no lowering: each arithmetic has a rule.
 """
 
 import math

@@ -23,7 +23,7 @@ from lastbit._engine.values import exact_of
 from lastbit._formats import is_inexact
 from lastbit._reference.leaves import identical, reference_terms, total, widen
 from lastbit._reference.metrics import Metric
-from lastbit._reference.reference import WIDTH_NAMES, Call, Referee, Result, Truth
+from lastbit._reference.reference import WIDTH_NAMES, Call, ReferenceProgram, Result, Truth
 from lastbit._reference.target import targets_of
 from lastbit._render import phrases
 from lastbit._render.progress import progress
@@ -71,14 +71,17 @@ class Program:
         if any(result.words > 1 for result in self._results):
             jaxpr = _returning_words(jaxpr, jax.tree.structure([x for _, x in leaves]))
         memory.prepare()
-        self._subject = Subject(jaxpr)
-        self._referee = Referee(self._subject, self._results)
-        self._bytes_per_word = memory.bytes_per_word(self._subject.jaxpr.jaxpr)
-        self._limits = limits_of(self._subject.jaxpr.jaxpr)
-        self._examiner = Examiner(self._subject, self._results)
+        self.subject = Subject(jaxpr)
+        self._reference = ReferenceProgram(self.subject, self._results)
+        self._bytes_per_word = memory.bytes_per_word(self.subject.jaxpr.jaxpr)
+        self._limits = limits_of(self.subject.jaxpr.jaxpr)
+        self._examiner = Examiner(self.subject, self._results)
 
     def require_memory(self, max_bytes: float | None) -> None:
-        needed, limit = self._bytes_per_word * self._referee.least_words, memory.limit_of(max_bytes)
+        needed, limit = (
+            self._bytes_per_word * self._reference.least_words,
+            memory.limit_of(max_bytes),
+        )
         if needed > limit:
             raise MemoryError(
                 f"This audit would need about {needed:,} bytes, and max_bytes is {limit:,.0f}. "
@@ -87,20 +90,17 @@ class Program:
 
     def references(self, inputs: Sequence[Any]) -> list[list[Any]]:
         """For each result, the reference of each of its words."""
-        return self._referee.settle(self._subject.arrays(inputs), elementwise=False).references
-
-    def as_traced(self, inputs: Sequence[Any]) -> list[Any]:
-        return self._subject.as_traced(inputs)
+        return self._reference.settle(self.subject.arrays(inputs), elementwise=False).references
 
     def _measure(self, call: Call, words: list[list[Any]], options: Options) -> Measured:
         """`words` are those of each result."""
-        referee, graph, shadow, known = self._referee, self._subject.graph, None, None
+        reference, graph, shadow, known = self._reference, self.subject.graph, None, None
         graph.spread_like(call.arrays)
         # Where no float decides anything, the shadow run's true half is the reference.
-        is_in_parts = referee.is_huge and len(words) > 1
+        is_in_parts = reference.is_huge and len(words) > 1
         is_one_pass = options.blame and not (is_in_parts or call.deadline.is_set or graph.decides)
-        if is_one_pass and referee.least_words == 1:
-            shadow = ShadowRun(self._subject, call.arrays, 1, call.deadline)
+        if is_one_pass and reference.least_words == 1:
+            shadow = ShadowRun(self.subject, call.arrays, 1, call.deadline)
             known = list(map(exact_of, shadow.outputs))
 
         def measured(truth: Truth) -> Measured:
@@ -109,7 +109,7 @@ class Program:
             differing = [i for i in others if not identical(words[i][0], truth.references[i][0])]
             return Measured(call.arrays, truth, targets, differing, options.metric, shadow)
 
-        truth = referee.narrowest(call, known)
+        truth = reference.narrowest(call, known)
         if options.blame and truth.doubt and graph.work > _DEAR_TO_WIDEN and graph.has_loops:
             unsettled = measured(replace(truth, doubt=truth.doubt + _CHAOS))
             with contextlib.suppress(OutOfTime):
@@ -117,7 +117,7 @@ class Program:
                     return unsettled
             shadow = unsettled.shadow
         most_words = memory.limit_of(options.max_bytes) / max(self._bytes_per_word, 1)
-        return measured(referee.widened(call, truth, most_words))
+        return measured(reference.widened(call, truth, most_words))
 
     def report(
         self,
@@ -134,7 +134,7 @@ class Program:
         results, tree = jax.tree.flatten(value, is_leaf=_is_multiword)
         if options.metric:
             options.metric.require_suited(results)
-        arrays = self._subject.arrays(self.as_traced(inputs))
+        arrays = self.subject.traced_arrays(inputs)
         call = Call(arrays, options.elementwise, deadline or Deadline())
         words = [list(map(with_automatic_axes, _words(result))) for result in results]
         placement = _placement(jax.tree.leaves(value), inputs)
@@ -163,7 +163,7 @@ class Program:
                 fields |= self._examiner.examine(
                     measured, call.deadline, lambda doing, done: step(f"{digits}; {doing}", done)
                 )
-        if self._referee.is_huge:
+        if self._reference.is_huge:
             memory.release()
         accurate = jax.tree.unflatten(tree, list(map(rounded_like, results, truth.references)))
         accurate = jax.tree.map(placed_like, accurate, value)

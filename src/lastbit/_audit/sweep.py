@@ -96,7 +96,7 @@ class _Baseline:
         self._caller, self._name, self._shape, self._inputs = caller, name, shape, inputs
         traced = _rounded(inputs, widest)
         self._program = caller.program(shape, traced)
-        self._others = self._program.as_traced(traced)
+        self._others = self._program.subject.as_traced(traced)
         self._truth = self._exact(inputs)
 
     def _exact(self, inputs: Sequence[Any]) -> list[list[Any]]:

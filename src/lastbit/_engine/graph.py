@@ -28,7 +28,7 @@ from lastbit._interpreter.expansion import expansion
 from lastbit._interpreter.sites import Site, work
 from lastbit._interpreter.walk import (
     CALLBACKS,
-    CARRIER_NAME,
+    TRANSFORMED,
     interpret,
     is_check,
     is_sampler,
@@ -82,7 +82,7 @@ class Graph:
         for node in self.block.every_node():
             node.kernel.runs = runs[node.kernel.token]
         # Whether a policy or a plan may hold a value wider than its dtype.
-        self.mixes = any(s.name == CARRIER_NAME for n in self.nodes for s in callers(n.site))
+        self.mixes = any(s.name == TRANSFORMED for n in self.nodes for s in callers(n.site))
         self.work = sum(node.runs * work(node.site, once=True) for node in self.nodes)
         self.has_loops = any(node.loop for node in self.block.every_node())
         self.decides = not all(all(node.floats) for node in self.nodes)  # anything, by a float
@@ -140,7 +140,7 @@ class Graph:
             return self._inline(place, body, inputs, site)
         function = _compat.jax_function_name(equation)
         has_rule = function and call.arithmetic.rule(call, function)
-        if name == CARRIER_NAME or has_rule or is_sampler(site):
+        if name == TRANSFORMED or has_rule or is_sampler(site):
             return self._node(place, Kind.COMPUTE, site, inputs)
         if name in movement.IDENTITIES or name == "optimization_barrier":
             return inputs
@@ -267,7 +267,7 @@ class Graph:
     def _token(self, site: Site, devices: Devices | None) -> object:
         """Besides its parameters, a rule may read the policies around a site, and its literals."""
         primitive, call = site.equation.primitive, self._call(site)
-        carriers = tuple(id(s.equation) for s in callers(site) if s.name == CARRIER_NAME)
+        transforms = tuple(id(s.equation) for s in callers(site) if s.name == TRANSFORMED)
         literals: Any = site.name == "polynomial" and "sinc" in callers_of(call)
         if site.name in ("mul", "sub") and has_float_dtype(site.out_avals[0]):
             literals = tuple(restored(atom, call) for atom in site.equation.invars)
@@ -276,10 +276,10 @@ class Graph:
             USER_RULES.get(primitive),
             tuple(site.params.items()),
             tuple((getattr(a, "shape", None), getattr(a, "dtype", None)) for a in site.in_avals),
-            (literals, carriers and (carriers, site.scopes), site.equation.ctx),
+            (literals, transforms and (transforms, site.scopes), site.equation.ctx),
             (self._run.x64, self._mesh, devices),
         )
-        is_shared = _compat.is_built_in(primitive) and site.name not in CONTROL and not carriers
+        is_shared = _compat.is_built_in(primitive) and site.name not in CONTROL and not transforms
         try:
             return _shared_token(key) if is_shared else self._tokens.setdefault(key, object())
         except TypeError:  # a parameter has no hash

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from lastbit._arithmetics.accumulating import PRODUCTS
+from lastbit._arithmetics.accumulating import MATRIX_PRODUCTS
 from lastbit._arithmetics.perturbed import Perturbed
 from lastbit._arithmetics.policies import scaled_to
 from lastbit._arithmetics.reference import Reference
@@ -21,7 +21,7 @@ from lastbit._formats import FLOAT32, FLOAT64, complex_dtype, is_complex, precis
 from lastbit._interpreter.arithmetic import Arithmetic, Call, Run, Value, has_float_dtype
 from lastbit._interpreter.plain import Plain
 from lastbit._interpreter.sites import Site
-from lastbit._interpreter.walk import CARRIER_NAME, check_result, interpret, run_site
+from lastbit._interpreter.walk import TRANSFORMED, check_result, interpret, run_site
 from lastbit._words import Words, order
 from lastbit._words.error_free import power_of_two, rounded
 
@@ -48,7 +48,7 @@ def own_arithmetic(site: Site) -> Arithmetic:
     if site.caller is None:
         return Plain()
     outer = own_arithmetic(site.caller)
-    is_nested = site.caller.name == CARRIER_NAME
+    is_nested = site.caller.name == TRANSFORMED
     return outer.around(site.caller.params["arithmetic"]) if is_nested else outer
 
 
@@ -116,7 +116,7 @@ def traced(kernel: Kernel, operands: Sequence[Any], *, narrow: np.dtype | None =
     pairs = zip(operands, site.in_avals, strict=True)
     given = [held(x, aval) if has_float_dtype(aval) else x for x, aval in pairs]
     results = _left(run_site(call_of(kernel, given, own)))
-    if narrow is None or site.name in PRODUCTS:
+    if narrow is None or site.name in MATRIX_PRODUCTS:
         return results
     return [_through(x, narrow) if has_float_dtype(x) else x for x in results]
 

@@ -63,6 +63,10 @@ class Subject:
             for x, aval in zip([*self.constants, *inputs], self.jaxpr.in_avals, strict=True)
         ]
 
+    def traced_arrays(self, inputs: Sequence[Any]) -> list[Any]:
+        """All the jaxpr's inputs, as the function saw them."""
+        return self.arrays(self.as_traced(inputs))
+
     def interpret(self, arithmetic: Arithmetic, operands: Sequence[Value]) -> list[Value]:
         """The whole program at once, for a caller that compiles it."""
         run = Run(self._x64, has_effects=False, expansions=self.expansions)

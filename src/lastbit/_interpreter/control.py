@@ -1,6 +1,6 @@
 """Calls and control flow, which are the same in every arithmetic.
 
-A custom derivative's primal is simply run: the carrier primitive differentiates
+A custom derivative's primal is simply run: `transformed_p` differentiates
 the user's program before it is interpreted.
 """
 

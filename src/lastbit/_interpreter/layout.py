@@ -1,4 +1,4 @@
-"""How a program's inputs and outputs are laid out among the carrier primitive's arrays."""
+"""How a program's inputs and outputs are laid out among the arrays of `transformed_p`."""
 
 import itertools
 from collections.abc import Iterable, Sequence

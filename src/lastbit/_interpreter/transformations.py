@@ -1,4 +1,4 @@
-"""The carrier's rules for JAX's transformations: transform the user's jaxpr, and wrap it again.
+"""JAX's transformations of `transformed_p`: each transforms the user's jaxpr, and wraps it again.
 
 A tangent or cotangent is stored as its primal is. Residuals keep their tails, so a
 gradient taken outside is as accurate as one taken inside.
@@ -15,7 +15,7 @@ from jax.interpreters import partial_eval as pe
 from lastbit import _compat
 from lastbit._interpreter.layout import Layout, flatten, group, spread, where
 from lastbit._interpreter.residuals import split
-from lastbit._interpreter.transformed import call, carrier_p
+from lastbit._interpreter.transformed import call, transformed_p
 
 
 def _merge(mask: Sequence[bool], if_false: Sequence[Any], if_true: Sequence[Any]) -> list[Any]:
@@ -69,7 +69,7 @@ def _partial_eval(
     later_part, constants = _compat.hoist_constants(parts.later)
     passed_layout = tuple(layout[i] for i in parts.passed)
     staged = trace.default_process_primitive(
-        carrier_p,
+        transformed_p,
         [*constants, *flatten(values[i] for i in parts.passed), *flatten(where(unknown, groups))],
         params
         | {
@@ -216,10 +216,10 @@ def _checkify(
     return new_error, results[count:]
 
 
-_compat.register_checkify_rule(carrier_p, _checkify)
-_compat.register_dead_code_rule(carrier_p, _without_dead_code)
-ad.primitive_jvps[carrier_p] = _jvp
-ad.primitive_transposes[carrier_p] = _transpose
-pe.custom_partial_eval_rules[carrier_p] = _partial_eval
-pe.partial_eval_jaxpr_custom_rules[carrier_p] = _partial_eval_in_checkpoint
-batching.fancy_primitive_batchers[carrier_p] = _batch
+_compat.register_checkify_rule(transformed_p, _checkify)
+_compat.register_dead_code_rule(transformed_p, _without_dead_code)
+ad.primitive_jvps[transformed_p] = _jvp
+ad.primitive_transposes[transformed_p] = _transpose
+pe.custom_partial_eval_rules[transformed_p] = _partial_eval
+pe.partial_eval_jaxpr_custom_rules[transformed_p] = _partial_eval_in_checkpoint
+batching.fancy_primitive_batchers[transformed_p] = _batch

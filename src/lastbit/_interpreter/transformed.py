@@ -1,4 +1,4 @@
-"""The primitive that carries a transformed function.
+"""The one primitive, which stands for a call of a transformed function.
 
 It holds the user's jaxpr and an arithmetic. JAX's transformations act on the user's
 jaxpr and wrap the result again (see `transformations`); only lowering runs kernels.
@@ -17,15 +17,15 @@ from lastbit._interpreter.arithmetic import Arithmetic, Run, has_float_dtype, le
 from lastbit._interpreter.constants import is_folded_wider
 from lastbit._interpreter.factors import stacked_factors
 from lastbit._interpreter.layout import Layout, flatten, group, spread
-from lastbit._interpreter.walk import CARRIER_NAME, interpret
+from lastbit._interpreter.walk import TRANSFORMED, interpret
 from lastbit._words.container import from_leaves, to_leaves
 from lastbit._words.convert import convert
 from lastbit._words.fusion import guard, operation_count
 
-carrier_p = core.Primitive(CARRIER_NAME)
-carrier_p.multiple_results = True
+transformed_p = core.Primitive(TRANSFORMED)
+transformed_p.multiple_results = True
 # Any high-level primitive in the user's jaxpr is expanded by the interpreter.
-carrier_p.is_high = lambda *avals, **params: False  # type: ignore[method-assign]
+transformed_p.is_high = lambda *avals, **params: False  # type: ignore[method-assign]
 
 
 def call(
@@ -44,7 +44,7 @@ def call(
             "A jax.Ref from outside has no room for a tail. Pass its value in, "
             "and return the new one."
         )
-    results: list[Any] = carrier_p.bind(
+    results: list[Any] = transformed_p.bind(
         *constants,
         *arrays,
         jaxpr=jaxpr,
@@ -64,7 +64,7 @@ def stored_avals(avals: Sequence[Any], layout: Layout) -> list[Any]:
     return spread(stored, layout)
 
 
-@carrier_p.def_effectful_abstract_eval
+@transformed_p.def_effectful_abstract_eval
 def _abstract_eval(
     *_: Any, jaxpr: _compat.Jaxpr, arithmetic: Arithmetic, outputs: Layout, **__: Any
 ) -> tuple[list[Any], Any]:
@@ -125,16 +125,16 @@ def _lower(context: Any, *operands: Any, jaxpr: _compat.Jaxpr, **params: Any) ->
         return _compat.lower_untyped(guarded, context, *operands, x64=x64)
 
 
-mlir.register_lowering(carrier_p, _lower, cacheable=False)  # a guard looks at its surroundings
+mlir.register_lowering(transformed_p, _lower, cacheable=False)  # a guard looks at its surroundings
 
 
 @_compat.weakref_lru_cache
 def _compiled(jaxpr: _compat.Jaxpr, params: tuple[tuple[str, Any], ...]) -> Callable[..., Any]:
     program: Any = weakref.ref(jaxpr)
-    return jax.jit(lambda *arrays: carrier_p.bind(*arrays, jaxpr=program(), **dict(params)))
+    return jax.jit(lambda *arrays: transformed_p.bind(*arrays, jaxpr=program(), **dict(params)))
 
 
-@carrier_p.def_impl
+@transformed_p.def_impl
 def _run_eagerly(*arrays: Any, jaxpr: _compat.Jaxpr, **params: Any) -> Any:
     with jax.disable_jit(False):
         return _compiled(jaxpr, tuple(params.items()))(*arrays)

@@ -20,7 +20,7 @@ from lastbit._interpreter.sites import Site
 from lastbit._words import Words
 from lastbit._words.fusion import guard_fan_out
 
-CARRIER_NAME = "lastbit"
+TRANSFORMED = "lastbit"  # the name of `transformed_p`
 
 CALLBACKS = frozenset({"pure_callback", "io_callback", "debug_callback", "debug_print", "check"})
 
@@ -58,7 +58,7 @@ def interpret(
 
 def run_site(call: Call) -> Sequence[Value]:
     site, name, arithmetic = call.site, call.site.name, call.arithmetic
-    if name == CARRIER_NAME:
+    if name == TRANSFORMED:
         return arithmetic.at_site(call, run_nested)
     if is_sampler(site):
         return arithmetic.at_site(call, lambda c: run_plainly(c, inlined_body(site.equation)))
@@ -101,7 +101,7 @@ def _compute(call: Call, function: str | None = None) -> Sequence[Value]:
 def observable_body(equation: _compat.Equation) -> _compat.Jaxpr | None:
     """The program of a transformed function whose sites can be run one at a time."""
     params = equation.params
-    if equation.primitive.name != CARRIER_NAME or not params["arithmetic"].is_observable():
+    if equation.primitive.name != TRANSFORMED or not params["arithmetic"].is_observable():
         return None
     formats = filter(None, params["inputs"] + params["outputs"])
     return params["jaxpr"] if all(format.count == 1 for format in formats) else None

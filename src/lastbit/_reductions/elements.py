@@ -1,5 +1,6 @@
 """An array that is computed from others wherever it is read, and so is never stored."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -36,7 +37,7 @@ class Elements:
     def size(self) -> int:
         return math.prod(self.shape)
 
-    @property
+    @functools.cached_property
     def dtypes(self) -> list[Any]:
         return [word.dtype for word in jax.eval_shape(self.compute, *self.sources)]
 

@@ -105,7 +105,7 @@ def _in_float32(x: Any) -> tuple[Any, Any]:
     return round_to_odd(head, x - head.astype(FLOAT64)), fits.all()
 
 
-class Referee:
+class ReferenceProgram:
     def __init__(self, subject: Subject, results: Sequence[Result]) -> None:
         self._subject, self._results = subject, results
         self.least_words = words_needed(subject.jaxpr)

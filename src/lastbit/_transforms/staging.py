@@ -1,4 +1,4 @@
-"""Turning a Python function into a call of the carrier."""
+"""Turning a Python function into a call of `transformed_p`."""
 
 import functools
 from collections.abc import Callable, Sequence

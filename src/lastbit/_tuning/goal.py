@@ -24,7 +24,7 @@ from lastbit._interpreter.sites import sites_of
 from lastbit._interpreter.walk import CALLBACKS
 from lastbit._reference.leaves import identical
 from lastbit._reference.metrics import Metric, picked, require_picker
-from lastbit._reference.reference import Call, Referee, Result, Truth
+from lastbit._reference.reference import Call, ReferenceProgram, Result, Truth
 from lastbit._reference.target import Target, as_words, targets_of
 from lastbit._transforms.stored import Stored
 
@@ -81,7 +81,7 @@ class Trial:
     """One sample with its reference. `tree` is the structure of the judged results."""
 
     subject: Subject
-    referee: Referee
+    reference: ReferenceProgram
     results: Sequence[Result]
     tree: Any
     arrays: Sequence[Any]
@@ -131,12 +131,13 @@ class Goal:
         traced: dict[Any, Any] = {}
         for values in self._inputs:
             key = tuple(map(jax.typeof, values))
-            traced[key] = subject, referee, results, tree = traced.get(key) or self._trace(values)
-            arrays = subject.arrays(subject.as_traced(values))
-            truth = referee.settle(arrays, wish.elementwise)
+            traced[key] = subject, reference, results, tree = traced.get(key) or self._trace(values)
+            arrays = subject.traced_arrays(values)
+            truth = reference.settle(arrays, wish.elementwise)
             self.trials.append(
-                Trial(subject, referee, results, tree, arrays, truth, wish.elementwise)
+                Trial(subject, reference, results, tree, arrays, truth, wish.elementwise)
             )
+        self._calls_back = any(site.name in CALLBACKS for site in sites_of(self.jaxprs[0]))
         self.words = max(trial.truth.words for trial in self.trials)
         self.doubt = next((trial.truth.doubt for trial in self.trials if trial.truth.doubt), "")
         if any(trial.truth.basis_is_arbitrary for trial in self.trials):
@@ -168,7 +169,7 @@ class Goal:
 
         return both
 
-    def _trace(self, values: Sequence[Any]) -> tuple[Subject, Referee, list[Result], Any]:
+    def _trace(self, values: Sequence[Any]) -> tuple[Subject, ReferenceProgram, list[Result], Any]:
         with _compat.tracing_literals():
             jaxpr, like = jax.make_jaxpr(self._with_judged(self.fun), return_shape=True)(*values)
             own = self.wish.outputs and jax.make_jaxpr(self._shape.flat(self.fun))(*values)
@@ -186,7 +187,7 @@ class Goal:
         ]
         subject = Subject(jaxpr)
         self.jaxprs.append((Subject(own) if own else subject).jaxpr)
-        return subject, Referee(subject, results), results, jax.tree.structure(like[1])
+        return subject, ReferenceProgram(subject, results), results, jax.tree.structure(like[1])
 
     def full_digits(self) -> float:
         """The digits of the narrowest float result."""
@@ -213,8 +214,7 @@ class Goal:
                 metric = max(self._metric(trial, values), metric or 0.0)
         if metric:
             spare = min(spare, -math.log10(self.wish.over_tolerance(metric)))
-        calls_back = any(site.name in CALLBACKS for site in sites_of(self.jaxprs[0]))
-        runs = 1 if calls_back else 30  # each one repeats the function's prints
+        runs = 1 if self._calls_back else 30  # each one repeats the function's prints
         return Score(
             digits, spare, _seconds(compiled, jax.device_put(self._inputs[0]), runs), metric
         )
@@ -247,7 +247,7 @@ class Goal:
             replace(
                 first,
                 arrays=xs,
-                truth=replace(first.truth, references=first.referee.run(lanes, Call(xs))),
+                truth=replace(first.truth, references=first.reference.run(lanes, Call(xs))),
             )
             for xs in moved
         ]

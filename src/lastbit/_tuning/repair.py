@@ -8,6 +8,7 @@ import numpy as np
 
 from lastbit._arithmetics.accumulating import EXACT, PAIRS
 from lastbit._arithmetics.planned import ADD_IN, UNFUSED, adds
+from lastbit._audit.blame.suspects import ADDITIONS, MULTIPLICATIONS
 from lastbit._engine.kernels import Mode
 from lastbit._formats import FLOAT64, precision
 from lastbit._interpreter.arithmetic import has_float_dtype
@@ -25,7 +26,6 @@ from lastbit._tuning.variants import neighbour
 Ways = dict[int, str]
 
 _MARGIN = 0.5  # of the allowed error: the compiler rounds otherwise, and so do other inputs
-_PRODUCTS, _SUMS = ("mul", "square", "integer_pow"), ("add", "add_any", "sub")
 _RANGE = (
     "Pairs of float32 have float32's range, and this computation leaves it. "
     "Rescale it, or pass allow_float64=True."
@@ -42,9 +42,9 @@ def _products_of_sums(units: list[Site]) -> list[dict[int, int]]:
     numbers = {
         (site.key[:-1], id(site.equation.outvars[0])): number
         for number, site in enumerate(units)
-        if site.name in _PRODUCTS
+        if site.name in MULTIPLICATIONS
     }
-    sums = [(n, site) for n, site in enumerate(units) if site.name in _SUMS]
+    sums = [(n, site) for n, site in enumerate(units) if site.name in ADDITIONS]
     keys = [[(site.key[:-1], id(site.equation.invars[i])) for _, site in sums] for i in (0, 1)]
     return [
         {numbers[k]: n for k, (n, _) in zip(side, sums, strict=True) if k in numbers}
@@ -154,8 +154,8 @@ def _site_mode(words: int, site: Site, mode: Mode | None) -> Mode:
     """A mode that would change nothing at this site is left out, and so is not compiled."""
     as_traced = {
         Mode.SUM: not adds(site),
-        Mode.FUSED_PRODUCT: site.name not in _PRODUCTS,
-        Mode.FUSED_SUM: site.name not in _SUMS,
+        Mode.FUSED_PRODUCT: site.name not in MULTIPLICATIONS,
+        Mode.FUSED_SUM: site.name not in ADDITIONS,
         Mode.SINGLE: _bits(site, widest=False) >= 24,
     }
     if mode is None or (mode, words) in ((Mode.DOUBLE, 1), (Mode.PAIR, 1), (Mode.PAIR, 2)):

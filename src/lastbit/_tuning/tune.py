@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from lastbit._arithmetics.accumulating import PRODUCTS
+from lastbit._arithmetics.accumulating import MATRIX_PRODUCTS
 from lastbit._arithmetics.planned import NARROW_TO, can_run_narrow
 from lastbit._engine.kernels import Mode
 from lastbit._formats import precision
@@ -29,7 +29,9 @@ _LITTLE_WORK = 1e8  # operations and bytes, for which an experiment takes a few 
 def _share(search: Search, chosen: Iterable[int], dtype: np.dtype) -> str:
     every = [site for unit in search.units for site in parts(unit)]
     narrow = [s for unit in chosen for s in parts(search.units[unit]) if can_run_narrow(s, dtype)]
-    products = [sum(work(s) for s in sites if s.name in PRODUCTS) for sites in (narrow, every)]
+    products = [
+        sum(work(s) for s in sites if s.name in MATRIX_PRODUCTS) for sites in (narrow, every)
+    ]
     whole = sum(map(work, narrow)) / max(sum(map(work, every)), 1)
     of_products = (
         f", and {products[0] / products[1]:.0%} of that in matrix products" if products[1] else ""
@@ -50,7 +52,9 @@ def _find(dtype: np.dtype, search: Search) -> Plan:
     narrowable = [
         [s.name for s in parts(unit) if can_run_narrow(s, dtype)] for unit in search.units
     ]
-    products = [unit for unit, names in enumerate(narrowable) if PRODUCTS.intersection(names)]
+    products = [
+        unit for unit, names in enumerate(narrowable) if MATRIX_PRODUCTS.intersection(names)
+    ]
     others = [unit for unit, names in enumerate(narrowable) if names and unit not in products]
     if (products or others) and not search.is_late:
         search.step("running the first experiments", 0.25)

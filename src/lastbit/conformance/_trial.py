@@ -17,7 +17,7 @@ from lastbit._interpreter.control import CONTROL
 from lastbit._interpreter.movement import IDENTITIES, MOVES
 from lastbit._interpreter.sites import sites_of
 from lastbit._reference.leaves import reference_terms
-from lastbit._reference.reference import Referee, Result
+from lastbit._reference.reference import ReferenceProgram, Result
 from lastbit._words import Words
 
 _DOES_NOT_COMPUTE = (
@@ -76,10 +76,10 @@ class Trial:
         Unless `checked`, it is one run at twice the width: enough for a single primitive.
         """
         subject = Subject(self._jaxpr)
-        arrays = subject.arrays(subject.as_traced(list(map(np.asarray, self.inputs))))
+        arrays = subject.traced_arrays(list(map(np.asarray, self.inputs)))
         if checked:
             results = [Result(p, t.dtype, 1) for p, t in zip(self.paths, self.types, strict=True)]
-            truth = Referee(subject, results).settle(arrays, elementwise=False)
+            truth = ReferenceProgram(subject, results).settle(arrays, elementwise=False)
             values, doubt = [words[0] for words in truth.references], truth.doubt
         else:
             wide = Reference(words_needed(subject.jaxpr))

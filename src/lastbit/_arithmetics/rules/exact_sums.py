@@ -11,7 +11,7 @@ from jax import Array, lax
 from lastbit._arithmetics.statistic import Statistic, statistic_p
 from lastbit._interpreter.arithmetic import Call, Rule, Value
 from lastbit._interpreter.sites import Site
-from lastbit._interpreter.walk import CARRIER_NAME
+from lastbit._interpreter.walk import TRANSFORMED
 from lastbit._reductions import moments, products, scans, sums
 from lastbit._reductions.over import Over
 from lastbit._words import Words
@@ -123,6 +123,6 @@ def stated_exact_rule(call: Call) -> Rule | None:
     caller: Site | None = call.site.caller
     is_exact = call.site.name == statistic_p.name
     while caller and not is_exact:
-        is_exact = caller.name == CARRIER_NAME and caller.params["arithmetic"].is_exact(call.site)
+        is_exact = caller.name == TRANSFORMED and caller.params["arithmetic"].is_exact(call.site)
         caller = caller.caller
     return EXACT_SUMS[call.site.name] if is_exact else None

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from lastbit._audit.blame.attribution import Attribution, Case
 from lastbit._audit.blame.loops import Growth
 from lastbit._audit.blame.places import CASTS
-from lastbit._audit.blame.suspects import ADDITIONS, PRODUCTS, Suspect
+from lastbit._audit.blame.suspects import ADDITIONS, MULTIPLICATIONS, Suspect
 from lastbit._engine.backward.observation import GAIN
 from lastbit._engine.blocks import callers, is_input
 from lastbit._engine.dataflow import spread
@@ -20,7 +20,7 @@ _SHRINKS = 100.0  # times, from the largest partial sum to the result
 _FEW_FLIPS, _MANY_DECISIONS = 0.1, 16
 _BITS = frozenset({"bitcast_convert_type", "frexp", "_frexp"})
 _LINEAR = CASTS | {"neg", "reduce_sum", "psum", "psum_invariant"}
-_CURVED = PRODUCTS | frozenset(
+_CURVED = MULTIPLICATIONS | frozenset(
     "cos cosh erf erfc exp exp2 lgamma log log2 logistic pow sin sinh sqrt tanh".split()
 )
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lastbit._arithmetics.accumulating import PRODUCTS
+from lastbit._arithmetics.accumulating import MATRIX_PRODUCTS
 from lastbit._arithmetics.rules.casts import CAST_NAME
 from lastbit._audit.blame.scopes import is_module_frame, scopes_of, shared_depth
 from lastbit._audit.locations import locate, location_of
@@ -16,7 +16,7 @@ from lastbit._engine.subject import Subject
 from lastbit._formats import FLOAT32, FLOAT64, precision, real_dtype
 from lastbit._interpreter.arithmetic import has_float_dtype
 from lastbit._interpreter.sites import Site, is_library_file, work
-from lastbit._interpreter.walk import CARRIER_NAME
+from lastbit._interpreter.walk import TRANSFORMED
 from lastbit._report.findings import Location
 
 CASTS = frozenset({"convert_element_type", "reduce_precision", CAST_NAME})
@@ -45,7 +45,7 @@ def working_dtype(nodes: list[Node]) -> np.dtype:
     done: dict[np.dtype, float] = defaultdict(float)
     for node in nodes:
         site, dtype = node.site, dtype_of(node.site)
-        if site.name in PRODUCTS and not any(s.name == CARRIER_NAME for s in callers(site)):
+        if site.name in MATRIX_PRODUCTS and not any(s.name == TRANSFORMED for s in callers(site)):
             # A product with narrow factors and a wide result is narrow work.
             factors = [real_dtype(a.dtype) for a in site.in_avals if has_float_dtype(a)]
             dtype = max(factors, key=lambda d: d.itemsize, default=dtype)

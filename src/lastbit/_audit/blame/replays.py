@@ -9,7 +9,7 @@ import numpy as np
 from lastbit._audit.blame import wording
 from lastbit._audit.blame.attribution import Attribution, Case
 from lastbit._audit.blame.culprits import Culprit, Lineup
-from lastbit._audit.blame.suspects import ADDITIONS, PRODUCTS
+from lastbit._audit.blame.suspects import ADDITIONS, MULTIPLICATIONS
 from lastbit._engine.dataflow import spread
 from lastbit._engine.kernels import Mode
 from lastbit._engine.replay import Replay
@@ -59,18 +59,24 @@ def contraction(case: Case, found: Attribution, lineup: Lineup) -> Culprit:
     sums = [n for n, name in enumerate(names) if name in ADDITIONS]
     observed, ways = min(found.compiled.largest, 1.0), (Mode.FUSED_PRODUCT, Mode.FUSED_SUM)
     choices = tuple(
-        frozenset({Mode.TRACED, *ways[:1] * (name in PRODUCTS), *ways[1:] * (name in ADDITIONS)})
+        frozenset(
+            {Mode.TRACED, *ways[:1] * (name in MULTIPLICATIONS), *ways[1:] * (name in ADDITIONS)}
+        )
         for name in names
     )
 
     def error(groups: Sequence[Sequence[int]], side: int) -> float:
         modes = np.full(len(names), Mode.TRACED, np.int8)
         for n in (n for group in groups for n in group):
-            modes[[p for p in flow.operands[n][side] if names[p] in PRODUCTS]], modes[n] = ways
+            modes[[p for p in flow.operands[n][side] if names[p] in MULTIPLICATIONS]], modes[n] = (
+                ways
+            )
         return case.gap(case.replay(Replay(case.words, modes=modes, choices=choices))).largest
 
     for side in (0, 1):
-        fused = (n for n in sums if any(names[p] in PRODUCTS for p in flow.operands[n][side]))
+        fused = (
+            n for n in sums if any(names[p] in MULTIPLICATIONS for p in flow.operands[n][side])
+        )
         groups = [[s.number for s in group] for group in lineup.groups(fused)]
         if groups and error(groups, side) >= observed / 30:
             while half := len(groups) // 2:

@@ -23,7 +23,7 @@ SUMS = frozenset(
     reduce_window reduce_window_sum scatter-add scatter-sub select_and_scatter_add
     """.split()
 )
-PRODUCTS = frozenset({"mul", "square", "integer_pow"})
+MULTIPLICATIONS = frozenset({"mul", "square", "integer_pow"})
 _STEPS = frozenset({"floor", "ceil", "round", "sign"})
 _UNSEEN = Run(None, (), (), Sample(math.nan, math.nan, 0.0), 0.0, 0.0, 1.0, 0.0)
 
@@ -120,7 +120,9 @@ class Suspect:
         matters = self.error_after > 4 * self.error_before
         ruined = (literal.error > 2 * self.unit and matters) or abs(literal.value) == 1
         is_alone = sum(x.error > 0 for x in self.operands) == 1
-        sensitive = self.run.gain >= GAIN and self.site.name not in ADDITIONS | PRODUCTS | {"div"}
+        sensitive = self.run.gain >= GAIN and self.site.name not in ADDITIONS | MULTIPLICATIONS | {
+            "div"
+        }
         return literal if ruined or (sensitive and is_alone) else None
 
     @cached_property
@@ -162,7 +164,7 @@ class Suspect:
         """Whether a function is wrong even for the operands that it really got."""
         site, operands = self.site, [np.float64(x.value) for x in self.operands]
         dtypes = {aval.dtype for aval in site.in_avals + site.out_avals}
-        if site.name in PRODUCTS or dtypes != {self.dtype} or self.dtype == FLOAT64:
+        if site.name in MULTIPLICATIONS or dtypes != {self.dtype} or self.dtype == FLOAT64:
             return not self.error_before
         if len(operands) != len(site.in_avals):
             return not self.error_before

@@ -2,7 +2,7 @@
 
 import jax.numpy as jnp
 
-from lastbit._audit.blame.suspects import ADDITIONS, PRODUCTS, SUMS, Suspect
+from lastbit._audit.blame.suspects import ADDITIONS, MULTIPLICATIONS, SUMS, Suspect
 from lastbit._report.findings import Location
 
 UNCONFIRMED = (
@@ -66,18 +66,18 @@ def _cancellation(suspect: Suspect, feeders: list[set[str]], functions: str) -> 
         return "Use 2 * sin(x / 2)**2 for 1 - cos(x)."
     if near & {"erf", "erfc"} or "ndtr" in functions:
         return "Work in the other tail, with erfc, norm.sf or log_ndtr, where the values are small."
-    squares_tanh = "tanh" in near and direct <= PRODUCTS
+    squares_tanh = "tanh" in near and direct <= MULTIPLICATIONS
     if (direct & {"logistic", "tanh"} or squares_tanh) and has_one:
         return "Use sigmoid(-x) for 1 - sigmoid(x), and 1 / cosh(x)**2 for 1 - tanh(x)**2."
     if "lgamma" in near:
         return f"Large log-gamma terms cancel: use betaln, or compute them in {_wider(suspect)}."
     if "sqrt" in direct:
         return "Multiply by the conjugate: sqrt(a) - b is (a - b**2) / (sqrt(a) + b)."
-    if "dot_general" in near and near & PRODUCTS and "reduce_sum" in near:
+    if "dot_general" in near and near & MULTIPLICATIONS and "reduce_sum" in near:
         return "Subtract first and square afterwards: sum((x - y)**2), or centre the data."
-    if "reduce_sum" in near and direct & PRODUCTS:
+    if "reduce_sum" in near and direct & MULTIPLICATIONS:
         return "Use a two-pass variance: subtract the mean first, as jnp.var does."
-    if direct and direct <= PRODUCTS:
+    if direct and direct <= MULTIPLICATIONS:
         return "Factor the difference, as (a - b) * (a + b) for a**2 - b**2."
     if "log" in direct:
         return "Take the logarithm of the ratio, with jnp.log1p if it is near 1."

@@ -34,7 +34,7 @@ class _Postponed(_Unauditable):
 
 @dataclasses.dataclass
 class _History:
-    """Kept by function, since `jax.jit(f)` in a loop makes a new watcher each time."""
+    """Kept by function, since `jax.jit(f)` in a loop makes a new auditor each time."""
 
     calls: Counter[Any] = dataclasses.field(default_factory=Counter)
     programs: Programs = dataclasses.field(default_factory=Programs)
@@ -43,7 +43,7 @@ class _History:
 _history_of = per_function(lambda _: _History())
 
 
-class Watcher:
+class CallAuditor:
     """Makes each call, counts it, and audits it if it is due."""
 
     def __init__(

@@ -27,10 +27,10 @@ def run_script(
     source = read_source(path)
     tally = Tally(keeps_values=files.json is not None)
 
-    def make_watcher(*function: Any) -> Any:
-        return _start_watching()(tally, every, limits, *function)
+    def make_handler(*function: Any) -> Any:
+        return _load_auditor()(tally, every, limits, *function)
 
-    intercept_jit(os.path.realpath(path), make_watcher)
+    intercept_jit(os.path.realpath(path), make_handler)
     process = os.getpid()
     # A descriptor of our own, since the script may replace or close `sys.stderr`.
     with open(os.dup(2), "w", encoding=sys.stderr.encoding, errors="backslashreplace") as stderr:
@@ -54,13 +54,13 @@ def run_script(
 
 
 @functools.cache
-def _start_watching() -> Any:
-    """The watchers' class. It imports JAX, so it waits for the script's first `jax.jit`."""
-    from lastbit._cli.run.audited_calls import Watcher
+def _load_auditor() -> Any:
+    """It imports JAX, so it waits for the script's first `jax.jit`."""
+    from lastbit._cli.run.audited_calls import CallAuditor
     from lastbit._compat import record_literals
 
     record_literals()
-    return Watcher
+    return CallAuditor
 
 
 def _flush(stream: Any) -> None:

@@ -11,24 +11,24 @@ from typing import Any
 from lastbit._cli.run.ownership import Origin, find_origin
 
 # Makes the call `jitted(*args, **kwargs)` and returns its result.
-Watcher = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
+CallHandler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 # Takes the function and the options that `jax.jit` was given.
-MakeWatcher = Callable[[Origin, Callable[..., Any], dict[str, Any]], Watcher]
+MakeHandler = Callable[[Origin, Callable[..., Any], dict[str, Any]], CallHandler]
 
 
-class WatchedFunction:
-    """Stands in for a jitted function, and hands its calls to a watcher."""
+class InterceptedFunction:
+    """Stands in for a jitted function, and hands its calls to a handler."""
 
     # Slots, because `functools.wraps` copies a `__dict__` into every wrapper.
-    __slots__ = ("__dict__", "__jitted", "__watcher", "__weakref__")
+    __slots__ = ("__dict__", "__jitted", "__handler", "__weakref__")
 
-    def __init__(self, jitted: Any, watcher: Watcher) -> None:
-        self.__jitted, self.__watcher = jitted, watcher
+    def __init__(self, jitted: Any, handler: CallHandler) -> None:
+        self.__jitted, self.__handler = jitted, handler
         functools.update_wrapper(self, jitted)
         self.__wrapped__ = jitted.__wrapped__
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.__watcher(self.__jitted, args, kwargs)
+        return self.__handler(self.__jitted, args, kwargs)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
@@ -43,7 +43,7 @@ class WatchedFunction:
     def __repr__(self) -> str:
         return repr(self.__jitted)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "WatchedFunction":
+    def __deepcopy__(self, memo: dict[int, Any]) -> "InterceptedFunction":
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -51,8 +51,8 @@ class WatchedFunction:
         return operator.getitem, ((self.__jitted,), 0)
 
 
-def intercept_jit(script: str, make_watcher: MakeWatcher) -> None:
-    """Watch the functions of `script` and of its own modules that `jax.jit` is given."""
+def intercept_jit(script: str, make_handler: MakeHandler) -> None:
+    """Intercept the functions of `script` and of its own modules that `jax.jit` is given."""
 
     def patch(jax: Any) -> None:
         plain_jit = jax.jit
@@ -65,7 +65,7 @@ def intercept_jit(script: str, make_watcher: MakeWatcher) -> None:
             origin = find_origin(args[0], script)
             if origin is None:
                 return jitted
-            return WatchedFunction(jitted, make_watcher(origin, args[0], options))
+            return InterceptedFunction(jitted, make_handler(origin, args[0], options))
 
         jax.jit = jit
 
