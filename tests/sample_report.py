@@ -5,6 +5,7 @@ import math
 
 import numpy as np
 
+from lastbit._audit.report import Report
 from lastbit._report.findings import (
     Diagnosis,
     Element,
@@ -15,7 +16,7 @@ from lastbit._report.findings import (
     Scope,
     Tensor,
 )
-from lastbit._report.report import Output, Report
+from lastbit._report.report import Output
 
 SOURCE = (
     "def spread(x):",

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from lastbit import testing as testing
     from lastbit._audit.audit import audit as audit
+    from lastbit._audit.report import Report as Report
     from lastbit._audit.sweep import sweep as sweep
     from lastbit._interpreter.errors import UnsupportedPrimitiveError as UnsupportedPrimitiveError
-    from lastbit._report.report import Report as Report
     from lastbit._transforms.cast import cast as cast
     from lastbit._transforms.doubledouble import doubledouble as doubledouble
     from lastbit._transforms.number import DoubleDouble as DoubleDouble
@@ -37,7 +37,7 @@ _MODULES = {
     "DoubleDouble": "_transforms.number",
     "Plan": "_tuning.plan",
     "Policy": "_transforms.policy",
-    "Report": "_report.report",
+    "Report": "_audit.report",
     "TargetNotReachedError": "_tuning.plan",
     "UnsupportedPrimitiveError": "_interpreter.errors",
     "audit": "_audit.audit",

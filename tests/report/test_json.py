@@ -128,7 +128,7 @@ def test_a_report_of_version_1_still_opens():
         ('"lastbit.report"', '"lastbit.reports"', "several reports"),
         ('"name":', '"name"', "not JSON"),
         ('"findings":', '"other":', "lacks 'findings'"),
-        ('"share":0.97', '"share":"most"', r"findings\[0\].share should be a number"),
+        ('"share":0.97', '"share":"most"', r"findings\[0\].share is wrong .Expected `float`"),
         ('"steps":[1,', '"steps":[', "as many steps"),
         ('"dtype":"float16"', '"dtype":"int8"', "'int8'.*not a float"),
         ('"dtype":"bfloat16"', '"dtype":"object"', "not a dtype"),

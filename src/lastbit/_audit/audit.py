@@ -10,11 +10,11 @@ from typing import Any, ParamSpec
 from lastbit._audit import memory
 from lastbit._audit.calls import caller_for, name_of, require_concrete
 from lastbit._audit.program import Options
+from lastbit._audit.report import Report
 from lastbit._engine.deadline import Deadline
 from lastbit._engine.shards import spans_processes
 from lastbit._interpreter.arguments import ArgumentSplitter
 from lastbit._reference.metrics import metric_of, require_picker
-from lastbit._report.report import Report
 
 P = ParamSpec("P")
 

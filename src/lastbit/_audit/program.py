@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,6 +16,7 @@ from lastbit._audit import memory
 from lastbit._audit.blame.attribution import ShadowRun
 from lastbit._audit.blame.examiner import Examiner, Measured
 from lastbit._audit.limits import limits_of
+from lastbit._audit.report import Report
 from lastbit._engine.arrays import is_for_host
 from lastbit._engine.deadline import Deadline, OutOfTime
 from lastbit._engine.shards import local_copy, placed_like, spans_processes
@@ -28,11 +30,11 @@ from lastbit._reference.target import targets_of
 from lastbit._render import phrases
 from lastbit._render.progress import progress
 from lastbit._report.findings import Diagnosis, Placement
-from lastbit._report.report import Report
 from lastbit._transforms.number import DoubleDouble
 from lastbit._words import Words
 from lastbit._words.subnormals import from_float64, to_float64
 
+_MOST_PROGRAMS = 16  # of one function
 _DEAR_TO_WIDEN = 2e8  # operations and bytes, from which pairs take seconds
 _CHAOS = " The chaos outruns it too, and only an audit with blame=False widens it."
 _BASIS = ("A repeated eigenvalue has many bases, and `accurate` holds one of them.",)
@@ -76,6 +78,7 @@ class Program:
         self._bytes_per_word = memory.bytes_per_word(self.subject.jaxpr.jaxpr)
         self._limits = limits_of(self.subject.jaxpr.jaxpr)
         self._examiner = Examiner(self.subject, self._results)
+        self._lock = threading.RLock()  # an audit fills in the graph's shardings and compiled loops
 
     def require_memory(self, max_bytes: float | None) -> None:
         needed, limit = (
@@ -90,7 +93,8 @@ class Program:
 
     def references(self, inputs: Sequence[Any]) -> list[list[Any]]:
         """For each result, the reference of each of its words."""
-        return self._reference.settle(self.subject.arrays(inputs), elementwise=False).references
+        with self._lock:
+            return self._reference.settle(self.subject.arrays(inputs), False).references
 
     def _measure(self, call: Call, words: list[list[Any]], options: Options) -> Measured:
         """`words` are those of each result."""
@@ -139,7 +143,7 @@ class Program:
         words = [list(map(with_automatic_axes, _words(result))) for result in results]
         placement = _placement(jax.tree.leaves(value), inputs)
         report = Report(value, None, (), name, (), _NO_REFERENCE, placement)
-        with progress(name) as step:
+        with self._lock, progress(name) as step:
             step("computing the reference", 0.05)
             try:
                 with wide_context():
@@ -188,15 +192,18 @@ def _placement(results: Sequence[Any], inputs: Sequence[Any]) -> Placement:
 
 
 class Programs:
-    """The programs of one function, by jaxpr: JAX's own cache decides what is a new call."""
+    """The latest programs of one function, by jaxpr: JAX's own cache decides what is a new call."""
 
     def __init__(self) -> None:
         self._by_jaxpr: dict[Any, Program] = {}
+        self._lock = threading.Lock()
 
     def get(self, jaxpr: Any, value: Any) -> Program:
-        if jaxpr not in self._by_jaxpr:
-            self._by_jaxpr[jaxpr] = Program(jaxpr, value)
-        return self._by_jaxpr[jaxpr]
+        with self._lock:
+            self._by_jaxpr[jaxpr] = self._by_jaxpr.pop(jaxpr, None) or Program(jaxpr, value)
+            if len(self._by_jaxpr) > _MOST_PROGRAMS:
+                del self._by_jaxpr[next(iter(self._by_jaxpr))]
+            return self._by_jaxpr[jaxpr]
 
 
 def uses_refs(jaxpr: Any) -> bool:

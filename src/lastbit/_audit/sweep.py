@@ -10,11 +10,12 @@ import numpy as np
 
 from lastbit._audit.calls import Caller, caller_for, name_of, require_concrete
 from lastbit._audit.program import Options, float64_words, results_of, rounded_like
+from lastbit._audit.report import Sweep
 from lastbit._engine.shards import placed_like, to_host
 from lastbit._formats import FLOAT32, FLOAT64, complex_dtype, is_complex, is_inexact
 from lastbit._interpreter.arguments import ArgumentSplitter, CallShape
 from lastbit._reference.leaves import Terms, distance, largest, reference_terms
-from lastbit._report.report import Sweep, SweepRow
+from lastbit._report.report import SweepRow
 from lastbit._transforms.number import DoubleDouble
 
 P = ParamSpec("P")

@@ -12,7 +12,7 @@ from lastbit._render.tables import table
 from lastbit._report import storage
 
 if TYPE_CHECKING:
-    from lastbit._report.report import Report
+    from lastbit._audit.report import Report
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """The Python numbers that tracing rounds into literals."""
 
 import functools
+import threading
 import weakref
 from typing import Any
 
@@ -10,14 +11,20 @@ from jax._src.interpreters import ad
 from jax._src.interpreters import partial_eval as pe
 
 _WRITTEN: dict[int, tuple[Any, complex]] = {}  # by the id of a literal that is still alive
+_lock = threading.Lock()
 
 
-@functools.cache
 def record_literals() -> None:
     """From now on, remember each Python number that tracing rounds into a literal.
 
     This changes no computation. Nor does keeping the lines of backward rules, which it starts too.
     """
+    with _lock:
+        _wrap_rules()
+
+
+@functools.cache
+def _wrap_rules() -> None:
     fold = pe.const_fold_rules[lax.convert_element_type_p]
 
     def fold_and_record(constants: Any, *rest: Any) -> Any:

@@ -1,6 +1,7 @@
 """Splitting a call into traced and static arguments, and caching per function."""
 
 import inspect
+import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -122,16 +123,18 @@ def per_function(
     `build` gets a getter and not the function, which the cache must not keep alive.
     """
     cache: dict[int, T] = {}
+    lock = threading.RLock()
 
     def cached(fun: Callable[..., Any]) -> T:
         key = id(fun)
-        if key not in cache:
-            try:
-                getter: Any = weakref.ref(fun)
-            except TypeError:
-                return build(lambda: fun)
-            cache[key] = build(getter)
-            weakref.finalize(fun, cache.pop, key, None)
-        return cache[key]
+        with lock:
+            if key not in cache:
+                try:
+                    getter: Any = weakref.ref(fun)
+                except TypeError:
+                    return build(lambda: fun)
+                cache[key] = build(getter)
+                weakref.finalize(fun, cache.pop, key, None)
+            return cache[key]
 
     return cached

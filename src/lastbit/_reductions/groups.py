@@ -17,7 +17,7 @@ from jax import Array, lax
 from lastbit._formats import FLOAT32, FLOAT64, precision
 from lastbit._reductions.elements import Elements
 from lastbit._reductions.over import GROUP, LARGE, NOTHING, Over
-from lastbit._reductions.pieces import along, from_blocks, in_blocks
+from lastbit._reductions.pieces import from_blocks, in_blocks, slice_in_blocks
 from lastbit._reductions.windows import added, highest
 from lastbit._words.error_free import from_bits, to_bits
 from lastbit._words.fusion import apart
@@ -120,22 +120,18 @@ def group_sums(x: Elements, over: Over) -> tuple[Array, bool]:
     axis = over.longest(x.shape)
     blocks = np.gcd(x.shape[axis], over.devices)
 
-    def cut(tree: Any, start: int, stop: int | None) -> Any:
-        def piece(array: Array) -> Array:
-            part = lax.slice_in_dim(in_blocks(array, axis, blocks), start, stop, 1, axis + 1)
-            return from_blocks(part, axis)
-
-        return along(piece, tree, axis)
+    cut = functools.partial(slice_in_blocks, axis=axis, blocks=blocks)
 
     def level(adders: Sequence[Any], tree: Any, length: int) -> tuple[list[Array], list[Any]]:
         is_in_bytes = jax.tree.leaves(tree)[0].itemsize == 1  # or the sums would be as large
         size, count = _layout(length // blocks, 2 * GROUP if is_in_bytes else GROUP)
 
         def grouped(add: Callable[..., Array], tree: Any) -> Array:
-            return add([cut(tree, i * count, (i + 1) * count) for i in range(size)])
+            return add([cut(tree, i * count, count) for i in range(size)])
 
         sums = [apart(functools.partial(grouped, add), tree) for add in adders]
-        return sums, [cut(tree, size * count, None)] * bool(length > size * count * blocks)
+        left = length // blocks - size * count
+        return sums, [cut(tree, size * count, left)] if left else []
 
     def joined(arrays: Sequence[Array]) -> Array:
         def join(arrays: Sequence[Array]) -> Array:

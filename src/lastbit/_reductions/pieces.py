@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from lastbit._words.error_free import from_bits
@@ -26,15 +27,37 @@ def from_blocks(x: Array, axis: int) -> Array:
     return lax.collapse(x, axis, axis + 2)
 
 
-def along(cut: Callable[[Array], Array], tree: Any, axis: int) -> Any:
-    """`cut` of each array that is not merely broadcast along `axis`."""
+def slice_in_blocks(tree: Any, start: Any, size: int, axis: int, blocks: int = 1) -> Any:
+    """The same `size` places from each of the `blocks` of `axis`, so that no data moves.
 
-    def piece(x: Array) -> Array:
+    An array that is merely broadcast along `axis` stays as it is.
+    """
+
+    def take(x: Array, axis: int) -> Array:
+        if isinstance(start, int | np.integer):
+            return lax.slice_in_dim(x, start, start + size, 1, axis)
+        return lax.dynamic_slice_in_dim(x, start, size, axis)
+
+    def cut(x: Array) -> Array:
         if not jnp.ndim(x) or x.shape[axis] == 1:
             return x
-        return from_bits(cut(movable(x)), x.dtype)
+        if blocks == 1:
+            return from_bits(take(movable(x), axis), x.dtype)
+        part = take(in_blocks(movable(x), axis, blocks), axis + 1)
+        return from_bits(from_blocks(part, axis), x.dtype)
 
-    return jax.tree.map(piece, tree)
+    return jax.tree.map(cut, tree)
+
+
+def over_slabs(
+    step: Callable[[Array, Array, Any], Any], initial: Any, length: int, size: int
+) -> Any:
+    """`step(start, done, state)` for each slab. The last overlaps the places that are `done`."""
+
+    def slab(i: Array, state: Any) -> Any:
+        return step(jnp.minimum(i * size, length - size), i * size, state)
+
+    return lax.fori_loop(0, -(length // -size), slab, initial)
 
 
 def in_chunks(
@@ -51,10 +74,8 @@ def in_chunks(
         return step(initial, *trees)
 
     def piece(state: Any, start: Any, size: int) -> Any:
-        def cut(tree: Any, axis: int) -> Any:
-            return along(lambda x: lax.dynamic_slice_in_dim(x, start, size, axis), tree, axis)
-
-        return step(state, *map(cut, trees, axes))
+        pairs = zip(trees, axes, strict=True)
+        return step(state, *(slice_in_blocks(tree, start, size, axis) for tree, axis in pairs))
 
     state = lax.fori_loop(0, length // size, lambda i, s: piece(s, i * size, size), initial)
     return piece(state, length - length % size, length % size) if length % size else state
@@ -89,27 +110,20 @@ def in_slabs(
         return fun(*trees)
 
     def slab(start: Any) -> Any:
-        def cut(tree: Any, own: int) -> Any:
-            def piece(x: Array) -> Array:
-                x = lax.dynamic_slice_in_dim(in_blocks(x, own, blocks), start, size, own + 1)
-                return from_blocks(x, own)
+        pairs = zip(trees, axes, strict=True)
+        return fun(*(slice_in_blocks(tree, start, size, own, blocks) for tree, own in pairs))
 
-            return along(piece, tree, own)
-
-        return fun(*map(cut, trees, axes))
-
-    def step(i: Array, results: Any) -> Any:
+    def step(at: Array, _: Array, results: Any) -> Any:
         def put(whole: Array, part: Array) -> Array:
             return lax.dynamic_update_slice_in_dim(
                 whole, in_blocks(movable(part), axis, blocks), at, axis + 1
             )
 
-        at = jnp.minimum(i * size, length - size)  # the last slab overlaps the one before
         return jax.tree.map(put, results, slab(at))
 
     like = jax.eval_shape(slab, 0)
     empty = jax.tree.map(
         lambda x: in_blocks(movable(jnp.zeros(shape, x.dtype)), axis, blocks), like
     )
-    results = lax.fori_loop(0, -(length // -size), step, empty)
+    results = over_slabs(step, empty, length, size)
     return jax.tree.map(lambda x, y: from_bits(from_blocks(x, axis), y.dtype), results, like)

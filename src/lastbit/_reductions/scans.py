@@ -12,7 +12,14 @@ from jax import Array, lax
 from lastbit._formats import FLOAT32
 from lastbit._formats.names import at_least
 from lastbit._reductions.over import Over
-from lastbit._reductions.pieces import along, from_blocks, in_blocks, in_slabs, slab_length
+from lastbit._reductions.pieces import (
+    from_blocks,
+    in_blocks,
+    in_slabs,
+    over_slabs,
+    slab_length,
+    slice_in_blocks,
+)
 from lastbit._reductions.results import by_parts, finish, summation
 from lastbit._reductions.terms import OUTLINE, Term, from_integers
 from lastbit._reductions.windows import Addends, outline_if, span, window_bits
@@ -77,21 +84,18 @@ def _with_carries(x: Words, axis: int, reverse: bool, size: int, format: Format)
     def total(values: Any, digits: Array) -> Array:
         return over.spread(over.sum(values(digits)))
 
-    def step(i: Array, state: tuple[Words, Array, Array]) -> tuple[Words, Array, Array]:
+    def step(start: Array, done: Array, state: Any) -> tuple[Words, Array, Array]:
         results, digits, outline = state
-        start = jnp.minimum(i * size, length - size)  # the last slab overlaps the one before
-        is_new = start + (size - 1 - places(size) if reverse else places(size)) >= i * size
+        is_new = start + (size - 1 - places(size) if reverse else places(size)) >= done
         start = length - size - start if reverse else start
 
-        def cut(word: Array) -> Array:
-            return lax.dynamic_slice_in_dim(word, start, size, axis)
-
         def put(whole: Array, part: Array) -> Array:
-            merged = jnp.where(is_new, movable(part), cut(whole))
+            merged = jnp.where(is_new, movable(part), slice_in_blocks(whole, start, size, axis))
             return lax.dynamic_update_slice_in_dim(whole, merged, start, axis)
 
         words = [
-            jnp.where(is_new, word, jnp.zeros_like(word)) for word in along(cut, x.parts, axis)
+            jnp.where(is_new, word, jnp.zeros_like(word))
+            for word in slice_in_blocks(x.parts, start, size, axis)
         ]
         before = Addends([digits], over, carried, total, windows), Addends([outline], Over())
         part = finish(summation(_prefixes(words, axis, reverse, 1), *before), format)
@@ -109,5 +113,5 @@ def _with_carries(x: Words, axis: int, reverse: bool, size: int, format: Format)
 
     empty = Words([movable(jnp.zeros(x.shape, format.dtype))] * format.count, format.count)
     start = empty, jnp.zeros(across(windows), np.int64), jnp.zeros(across(1), OUTLINE)
-    results: Words = lax.fori_loop(0, -(length // -size), step, start)[0]
+    results: Words = over_slabs(step, start, length, size)[0]
     return results.map(lambda word: from_bits(word, format.dtype))

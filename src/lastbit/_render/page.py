@@ -1,19 +1,15 @@
 """Reports as HTML, with no script and nothing to fetch."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jinja2
 from markupsafe import Markup
 
 from lastbit._render import excerpts, layers, phrases
+from lastbit._report.report import ReportData
 from lastbit._text import printable
-
-if TYPE_CHECKING:
-    from lastbit._report.report import Report
 
 _MOST_LOOPS, _MOST_SCOPES = 4, 150
 
@@ -37,7 +33,7 @@ def plan(lines: Sequence[str], warning: str, usage: Sequence[str]) -> Markup:
     return _render("plan", lines=lines, warning=warning, usage=usage)
 
 
-def section(report: Report, name: str | None = None) -> Markup:
+def section(report: ReportData, name: str | None = None) -> Markup:
     # These load JAX, which a page with no report does not need.
     from lastbit._render import charts
     from lastbit._render.listings import listings

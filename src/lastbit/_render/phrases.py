@@ -1,20 +1,15 @@
 """The words and figures that the terminal and the page share."""
 
-from __future__ import annotations
-
 import bisect
 import keyword
 import math
 import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from lastbit._render.excerpts import file_name, place, place_and_function, shown
 from lastbit._render.layers import layers_of
 from lastbit._report.findings import Element, Finding
-
-if TYPE_CHECKING:
-    from lastbit._report.report import Output, Report, SweepRow
+from lastbit._report.report import Output, ReportData, SweepRow
 
 OUTPUT_COLUMNS = ("dtype", "digits", "elementwise", "abs error", "rel error", "ulps")
 SWEEP_COLUMNS = (
@@ -39,7 +34,7 @@ Table = tuple[Sequence[str], Sequence[Sequence[str]]]  # a header and rows
 Fact = tuple[str, str, str]  # a label, which is empty to go on from the last; words; source code
 
 
-def warning(report: Report) -> str:
+def warning(report: ReportData) -> str:
     """What must be said before any figure, if anything."""
     if report.trusted:
         return ""
@@ -52,7 +47,7 @@ def warning(report: Report) -> str:
     return f"The reference is not trusted, {unknown}. {doubt}"
 
 
-def headline(report: Report) -> str:
+def headline(report: ReportData) -> str:
     """What follows the function's name."""
     worst, verdict = report._worst, f"Verdict: {report.verdict}."
     if worst is None:
@@ -63,7 +58,7 @@ def headline(report: Report) -> str:
     return f": {digits} correct in {dtype(worst)}{where}. {verdict}"
 
 
-def reason(report: Report) -> str:
+def reason(report: ReportData) -> str:
     """Why the verdict is what it is."""
     diagnosis = report._diagnosis
     if diagnosis.reason:
@@ -75,17 +70,17 @@ def reason(report: Report) -> str:
     return "Digits are lost, and no verdict was sought. Audit the function with blame=True."
 
 
-def metric(report: Report) -> str:
+def metric(report: ReportData) -> str:
     name = report._diagnosis.metric_name
     return "" if report.metric is None else f"{_METRICS.get(name, name)}: {report.metric:.3g}"
 
 
-def brief_digits(report: Report) -> str:
+def brief_digits(report: ReportData) -> str:
     worst = report._worst
     return f"{worst.digits:.1f} of {worst._full_digits:.1f} digits" if worst else "no floats"
 
 
-def placement(report: Report) -> str:
+def placement(report: ReportData) -> str:
     """Where the call ran, if the report says."""
     if report.platform is None:
         return ""
@@ -95,20 +90,20 @@ def placement(report: Report) -> str:
     return f"Ran on {report.platform} ({devices}), in process {report.process_index}."
 
 
-def grade(report: Report) -> str:
+def grade(report: ReportData) -> str:
     """One of "good", "fair" and "poor", which choose the verdict's colour."""
     if report.verdict == "unknown":
         return "fair" if report.trusted else "poor"
     return "poor" if report.verdict == "faulty" else "good"
 
 
-def needs_repair(report: Report, is_wanted: bool = False) -> bool:
+def needs_repair(report: ReportData, is_wanted: bool = False) -> bool:
     """Whether a call that `repair` can take loses digits needlessly, or some that are wanted."""
     possible = report.trusted and all(output._words == 1 for output in report.outputs)
     return possible and report.verdict != "accurate" and (is_wanted or report.verdict != "expected")
 
 
-def repair_call(report: Report) -> str:
+def repair_call(report: ReportData) -> str:
     """The Python that would repair the function, if it needs that."""
     if not needs_repair(report):
         return ""
@@ -134,14 +129,14 @@ def percent(share: float) -> str:
     return "<1%" if 0 < share < 0.005 else f"{share:.0%}"
 
 
-def lines_table(report: Report) -> Table:
+def lines_table(report: ReportData) -> Table:
     """The lines whose own roundings make most of the error."""
     lines = [line for line in report.lines[:_MOST_LINES] if line.share >= 0.005]
     rows = [[f"{file_name(x.file)}:{x.line}", percent(x.share), shown(x.source)] for x in lines]
     return ("line", "share", "source"), rows
 
 
-def layers_table(report: Report) -> Table:
+def layers_table(report: ReportData) -> Table:
     """The layers with the largest shares, in the order in which they ran."""
     layers = layers_of(report._diagnosis.scopes)
     ranked = sorted(range(len(layers)), key=lambda i: -layers[i].share)
@@ -152,7 +147,7 @@ def layers_table(report: Report) -> Table:
     return ("layer", "share", "digits handed on"), rows * (len(layers) >= _FEWEST_LAYERS)
 
 
-def loop_table(report: Report) -> Table:
+def loop_table(report: ReportData) -> Table:
     """A few steps of the loop that lost the most. A scan over layers has a step for each."""
     loops = [loop for loop in report._diagnosis.loops if len(loop.steps) > 1]
     if not loops:
@@ -205,7 +200,7 @@ def _element(element: Element) -> str:
     return f"{value:.{digits}g} (should be {accurate:.{digits}g})"
 
 
-def outputs_table(report: Report) -> Table:
+def outputs_table(report: ReportData) -> Table:
     """A row for each output, or for the worst of very many."""
     outputs = report.outputs
     ranked = sorted(range(len(outputs)), key=lambda i: outputs[i]._severity, reverse=True)
@@ -242,7 +237,7 @@ def sweep_table(rows: Sequence[SweepRow]) -> Table:
     ]
 
 
-def notes(report: Report) -> list[str]:
+def notes(report: ReportData) -> list[str]:
     """What the columns cannot show."""
     lines = [
         f"result{output.path} should be zero, so it is judged against the largest output."

@@ -1,20 +1,17 @@
 """Reports for a terminal."""
 
-from __future__ import annotations
-
 import textwrap
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+
+from rich.cells import cell_len
 
 from lastbit._render import phrases
 from lastbit._render.excerpts import SourceLine, Sources, excerpt, place_and_function
 from lastbit._render.styled import Styled
 from lastbit._render.tables import table
 from lastbit._report.findings import Finding
+from lastbit._report.report import ReportData, SweepRow
 from lastbit._text import printable
-
-if TYPE_CHECKING:
-    from lastbit._report.report import Report, SweepRow
 
 ALARM = "bold red"
 _COLOURS = {"good": "bold green", "fair": "bold yellow", "poor": ALARM}
@@ -23,7 +20,7 @@ _LABEL = 10  # columns
 _WIDTH = 96  # of prose
 
 
-def report(report: Report, repair: str | None = None) -> Styled:
+def report(report: ReportData, repair: str | None = None) -> Styled:
     """The whole report. `repair` takes the place of the Python call that ends it."""
     out = findings(report, report._name)
     budget = [phrases.layers_table(report), phrases.loop_table(report)]
@@ -59,7 +56,7 @@ def repairs(calls: Sequence[str]) -> Styled:
     return out
 
 
-def findings(report: Report, name: str) -> Styled:
+def findings(report: ReportData, name: str) -> Styled:
     """The verdict and the findings, without the table."""
     out = Styled()
     if not report.trusted:
@@ -102,8 +99,6 @@ def _finding(out: Styled, rank: int, finding: Finding, sources: Sources) -> None
 
 
 def _excerpt(out: Styled, lines: Sequence[SourceLine]) -> None:
-    from rich.cells import cell_len  # carets must line up under wide characters
-
     width = max((len(str(line.number)) for line in lines), default=0)
     for number, before, marked, after in lines:
         out.add(_INDENT, (f"{number:>{width}} | ", "dim"), before, (marked, ALARM), after)

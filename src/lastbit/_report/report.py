@@ -1,4 +1,4 @@
-"""What an audit and a sweep return."""
+"""The results of an audit and of a sweep, as data."""
 
 import math
 from dataclasses import dataclass, field
@@ -6,8 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from lastbit._render import terminal
-from lastbit._report import storage
 from lastbit._report.findings import Diagnosis, Finding, Line, Placement, Scope
 
 
@@ -46,15 +44,8 @@ class Output:
 
 
 @dataclass(frozen=True, eq=False)
-class Report:
-    """The rounding error of one call.
-
-    Attributes:
-        value: what `jax.jit(fun)` returns.
-        accurate: the reference, rounded once, with the same pytree, dtypes and shardings.
-        outputs: the errors of each float leaf.
-        args: the positional arguments of the audited call. None in a stored report.
-    """
+class ReportData:
+    """All that a `lastbit.Report` holds."""
 
     value: Any = field(repr=False)
     accurate: Any = field(repr=False)
@@ -149,33 +140,6 @@ class Report:
             return math.nan
         return self._worst._digits_lost if self._worst else 0.0
 
-    def __str__(self) -> str:
-        return str(terminal.report(self))
-
-    def to_html(self) -> str:
-        """The report as one page, which needs no network and runs no script."""
-        from lastbit._audit import page  # jinja2 loads only for those who want a page
-
-        return page.document(self._name, [page.section(self)])
-
-    def _repr_html_(self) -> str:
-        from lastbit._render import page
-
-        return page.fragment([page.section(self)])
-
-    def to_json(self) -> str:
-        """The whole report, `value` and `accurate` included, as strict JSON."""
-        return storage.dumps(storage.store(self))
-
-    @classmethod
-    def from_json(cls, text: str | bytes) -> "Report":
-        """The report that `to_json` wrote, in this release or an earlier one.
-
-        Raises:
-            ValueError: the text is not such a report, or comes from a later format.
-        """
-        return storage.load(cls, text)
-
 
 @dataclass(frozen=True, eq=False)
 class SweepRow:
@@ -190,16 +154,9 @@ class SweepRow:
     """
 
     dtype: np.dtype
-    report: Report = field(repr=False)
+    report: ReportData = field(repr=False)
     total_error: float
     input_error: float
     computation_error: float
     least_error: float
     _correctly_rounded: bool = field(repr=False)
-
-
-class Sweep(tuple[SweepRow, ...]):
-    """A row for each dtype, in the order asked for. It prints as a table."""
-
-    def __str__(self) -> str:
-        return str(terminal.sweep(self))

@@ -1,16 +1,13 @@
 """The JSON format of a report. A later release may add keys, and must read all of these."""
 
-from __future__ import annotations
-
 import json
-import typing
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeVar
 
 from lastbit._report.findings import Diagnosis, Placement
+from lastbit._report.report import Output, ReportData
 
-if TYPE_CHECKING:
-    from lastbit._report.report import Report
+R = TypeVar("R", bound=ReportData)
 
 VERSION = 1
 _REPORT, _COLLECTION = "lastbit.report", "lastbit.reports"
@@ -20,7 +17,7 @@ def dumps(data: Any) -> str:
     return json.dumps(data, allow_nan=False, separators=(",", ":"))
 
 
-def store(report: Report) -> dict[str, Any]:
+def store(report: ReportData) -> dict[str, Any]:
     # Imported late, as they load JAX: `lastbit run` saves even if its script never did.
     from lastbit._report import records, stored_values
 
@@ -30,12 +27,12 @@ def store(report: Report) -> dict[str, Any]:
         "version": VERSION,
         "name": report._name,
         "trusted": report.trusted,
-        "digits": records.encode(report.digits, float),
-        "digits_lost": records.encode(report.digits_lost, float),
-        **records.encode(report._placement, Placement),
-        "outputs": records.encode(report.outputs, _outputs_type(type(report))),
+        "digits": records.encode(report.digits),
+        "digits_lost": records.encode(report.digits_lost),
+        **records.encode(report._placement),
+        "outputs": records.encode(report.outputs),
         "differing": report._differing,
-        **records.encode(report._diagnosis, Diagnosis),
+        **records.encode(report._diagnosis),
         "value": stored_values.store(value),
         "accurate": stored_values.store(accurate),
     }
@@ -46,10 +43,16 @@ def collection(entries: Sequence[dict[str, Any]]) -> dict[str, Any]:
     return {"format": _COLLECTION, "version": VERSION, "reports": entries}
 
 
-def load(cls: type[Report], text: str | bytes) -> Report:
+def load(cls: type[R], text: str | bytes) -> R:
     from lastbit._report import records, stored_values
 
-    data = parse(text, "report", VERSION)
+    data = parse(text, "report")
+    if data.get("format") == _COLLECTION:
+        raise ValueError(
+            "This holds several reports. Read one with "
+            'Report.from_json(json.dumps(json.loads(text)["reports"][0]["report"])).'
+        )
+    require_format(data, "report", VERSION)
 
     def read(key: str, kind: Any) -> Any:
         return records.member(data, key, kind, "report")
@@ -58,13 +61,16 @@ def load(cls: type[Report], text: str | bytes) -> Report:
         return cls(
             value=stored_values.load(read("value", Any), "report.value"),
             accurate=stored_values.load(read("accurate", Any), "report.accurate"),
-            outputs=read("outputs", _outputs_type(cls)),
+            outputs=tuple(
+                records.decode(output, Output, f"report.outputs[{i}]")
+                for i, output in enumerate(read("outputs", list))
+            ),
             _name=read("name", str),
             _differing=read("differing", tuple[str, ...]),
             _diagnosis=_diagnosis(data),
             _placement=records.decode(data, Placement, "report"),
         )
-    except (records.Malformed, ValueError, TypeError, OverflowError, RecursionError) as error:
+    except (ValueError, TypeError, OverflowError, RecursionError) as error:
         raise ValueError(f"This lastbit report is damaged: {str(error).rstrip('.')}.") from error
 
 
@@ -81,30 +87,22 @@ def _diagnosis(data: dict[str, Any]) -> Diagnosis:
     if any(len(loop.steps) != len(loop.digits_lost) for loop in diagnosis.loops):
         raise records.Malformed("a loop should have as many steps as figures")
     for name in {tensor.dtype for tensor in diagnosis.tensors}:
-        if not is_inexact(records.decode_dtype(name, "a tensor's dtype")):
+        if not is_inexact(records.dtype_named(name)):
             raise records.Malformed(f"a tensor's dtype is {name!r}, which is not a float")
     return diagnosis
 
 
-def _outputs_type(cls: type[Report]) -> Any:
-    return typing.get_type_hints(cls)["outputs"]
-
-
-def parse(text: str | bytes, noun: str, newest: int) -> dict[str, Any]:
-    """The JSON of a stored "report" or "plan", in a version that this release reads."""
+def parse(text: str | bytes, noun: str) -> dict[str, Any]:
+    """The JSON of a stored "report" or "plan". It is read as bytes, which skips a BOM."""
     try:
-        data = json.loads(
-            text.encode(errors="surrogatepass") if isinstance(text, str) else text
-        )  # skips a BOM
+        data = json.loads(text.encode(errors="surrogatepass") if isinstance(text, str) else text)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"This is not a lastbit {noun}, as it is not JSON: {error}.") from error
-    format = data.get("format") if isinstance(data, dict) else None
-    if format == _COLLECTION and noun == "report":
-        raise ValueError(
-            "This holds several reports. Read one with "
-            'Report.from_json(json.dumps(json.loads(text)["reports"][0]["report"])).'
-        )
-    if format != f"lastbit.{noun}":
+    return data if isinstance(data, dict) else {}
+
+
+def require_format(data: dict[str, Any], noun: str, newest: int) -> None:
+    if data.get("format") != f"lastbit.{noun}":
         raise ValueError(f'This is not a lastbit {noun}: it lacks "format": "lastbit.{noun}".')
     version = data.get("version")
     if type(version) is not int or version < 1:
@@ -114,4 +112,3 @@ def parse(text: str | bytes, noun: str, newest: int) -> dict[str, Any]:
             f"This {noun} has format version {version}, and this lastbit reads up to {newest}. "
             "Upgrade lastbit."
         )
-    return data

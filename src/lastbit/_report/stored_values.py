@@ -26,7 +26,7 @@ def store(x: Any) -> Any:
     if x is None:
         return None
     if kind in _SCALARS.values():
-        return {"type": kind.__name__, "value": encode(x, kind)}
+        return {"type": kind.__name__, "value": encode(x)}
     if kind in _SEQUENCES.values():
         return {"type": kind.__name__, "items": [store(item) for item in x]}
     if kind is dict:

@@ -121,7 +121,7 @@ class Plan:
 
     def to_json(self) -> str:
         """The whole plan, as strict JSON."""
-        stored = {"format": _FORMAT, "version": VERSION, **records.encode(self, Plan)}
+        stored = {"format": _FORMAT, "version": VERSION, **records.encode(self)}
         return json.dumps(stored, allow_nan=False, indent=1)
 
     @classmethod
@@ -131,7 +131,8 @@ class Plan:
         Raises:
             ValueError: the text is not such a plan, or comes from a later format.
         """
-        data = storage.parse(text, "plan", VERSION)
+        data = storage.parse(text, "plan")
+        storage.require_format(data, "plan", VERSION)
         try:
             plan: Plan = records.decode(data, cls, "plan")
         except records.Malformed as error:

@@ -1,6 +1,7 @@
 """The basic operations on `Words` of float32 or float64; complex bounds are normwise."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from lastbit._words import pairs, quads
-from lastbit._words.container import Words, make_complex
+from lastbit._words.container import OPERATORS, Words, make_complex
 from lastbit._words.error_free import exponent, power_of_two, product
 from lastbit._words.exact import constant
 from lastbit._words.fusion import kernel
@@ -164,3 +165,15 @@ def integer_power(x: Words, n: int) -> Words:
         if bit == "1":
             result = result * x
     return result
+
+
+def _operator(fun: Callable[[Words, Words], Words]) -> Callable[[Any, Any], Words]:
+    return lambda x, y: fun(*as_words(x, y))
+
+
+OPERATORS.update(
+    add=_operator(add),
+    subtract=_operator(subtract),
+    multiply=_operator(multiply),
+    divide=_operator(divide),
+)

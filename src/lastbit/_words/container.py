@@ -109,35 +109,32 @@ class Words:
         return self.map(lax.neg)
 
     def __add__(self, other: Any) -> "Words":
-        return _apply("add", self, other)
+        return OPERATORS["add"](self, other)
 
     def __radd__(self, other: Any) -> "Words":
-        return _apply("add", other, self)
+        return OPERATORS["add"](other, self)
 
     def __sub__(self, other: Any) -> "Words":
-        return _apply("subtract", self, other)
+        return OPERATORS["subtract"](self, other)
 
     def __rsub__(self, other: Any) -> "Words":
-        return _apply("subtract", other, self)
+        return OPERATORS["subtract"](other, self)
 
     def __mul__(self, other: Any) -> "Words":
-        return _apply("multiply", self, other)
+        return OPERATORS["multiply"](self, other)
 
     def __rmul__(self, other: Any) -> "Words":
-        return _apply("multiply", other, self)
+        return OPERATORS["multiply"](other, self)
 
     def __truediv__(self, other: Any) -> "Words":
-        return _apply("divide", self, other)
+        return OPERATORS["divide"](self, other)
 
     def __rtruediv__(self, other: Any) -> "Words":
-        return _apply("divide", other, self)
+        return OPERATORS["divide"](other, self)
 
 
-def _apply(name: str, x: Any, y: Any) -> Words:
-    from lastbit._words import arithmetic  # which imports this module
-
-    result: Words = getattr(arithmetic, name)(*arithmetic.as_words(x, y))
-    return result
+# `arithmetic` is written on `Words`, and so it is that module which supplies the operators.
+OPERATORS: dict[str, Callable[[Any, Any], Words]] = {}
 
 
 def make_complex(real: Words, imag: Words) -> Words:

@@ -49,7 +49,7 @@ class Journal:
 
     def add(self, outcome: Outcome) -> None:
         line = _Line(outcome, self._after[outcome.backend], self._timeout)
-        self._append(records.encode(line, _Line))
+        self._append(records.encode(line))
 
     def close(self) -> None:
         self._file.close()
@@ -68,7 +68,7 @@ class Journal:
             try:
                 if line.strip():
                     self._take(json.loads(line), stored)
-            except (records.Malformed, ValueError, OverflowError, RecursionError) as error:
+            except (ValueError, OverflowError, RecursionError) as error:
                 raise ValueError(
                     f"Line {number} of {self._path} is damaged: {error}. Delete it to go on."
                 ) from error
@@ -103,7 +103,7 @@ class Journal:
             )
 
     def _take(self, data: Any, versions: dict[str, str]) -> None:
-        if "versions" in records.expect(data, dict, "it"):
+        if "versions" in records.decode(data, dict, "it"):
             versions.update(records.member(data, "versions", dict[str, str], "it"))
             return
         line: _Line = records.decode(data, _Line, "it")

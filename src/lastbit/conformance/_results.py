@@ -61,7 +61,7 @@ class Run:
         return result.status in BAD if self.baseline is None else result.change == "regression"
 
     def to_json(self) -> str:
-        data = {"format": FORMAT, "version": VERSION, **records.encode(self, Run)}
+        data = {"format": FORMAT, "version": VERSION, **records.encode(self)}
         return json.dumps(data, allow_nan=False, indent=1)
 
 

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from lastbit._audit.audit import audit
-from lastbit._report.report import Output, Report
+from lastbit._audit.report import Report
+from lastbit._report.report import Output
 from lastbit.testing._assertions import describe
 from lastbit.testing._leaves import fail, paired
 from lastbit.testing._tolerances import require_bound

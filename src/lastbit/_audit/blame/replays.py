@@ -58,6 +58,7 @@ def contraction(case: Case, found: Attribution, lineup: Lineup) -> Culprit:
     names, flow = [s.site.name for s in lineup.suspects], case.places.flow
     sums = [n for n, name in enumerate(names) if name in ADDITIONS]
     observed, ways = min(found.compiled.largest, 1.0), (Mode.FUSED_PRODUCT, Mode.FUSED_SUM)
+    fused_modes = dict.fromkeys(MULTIPLICATIONS, ways[0]) | dict.fromkeys(ADDITIONS, ways[1])
     choices = tuple(
         frozenset(
             {Mode.TRACED, *ways[:1] * (name in MULTIPLICATIONS), *ways[1:] * (name in ADDITIONS)}

@@ -3,14 +3,14 @@
 import dataclasses
 import functools
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import subjaxprs
 
 from lastbit._audit.program import Options, Programs, uses_refs
+from lastbit._audit.report import Report
 from lastbit._cli.errors import describe
 from lastbit._cli.options import Limits
 from lastbit._cli.run.ownership import Origin
@@ -19,7 +19,7 @@ from lastbit._engine.deadline import Deadline
 from lastbit._engine.shards import spans_processes
 from lastbit._formats import is_inexact
 from lastbit._interpreter.arguments import ArgumentSplitter, per_function
-from lastbit._report.report import Report
+from lastbit._interpreter.sites import sites_of
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -97,7 +97,8 @@ class CallAuditor:
                 row.reason = describe(error)
             else:
                 self._tally.add(row, report)
-        self._history.calls[signature] += 1
+        with self._tally.lock:
+            self._history.calls[signature] += 1
         return value
 
     def _signature(self, args: Any, kwargs: Any) -> tuple[Any, frozenset[str]]:
@@ -130,7 +131,7 @@ class CallAuditor:
             raise _Unauditable("it uses a mutable jax.Ref, which a second run would change")
         if len(jaxpr.in_avals) != len(inputs):
             raise _Unauditable("it closes over a traced value")
-        if any(e.primitive.name == "io_callback" and e.outvars for e in _equations(jaxpr.jaxpr)):
+        if any(site.name == "io_callback" and site.out_avals for site in sites_of(jaxpr)):
             raise _Unauditable("it reads an io_callback, which a second run would repeat")
         programs = self._history.programs if self._every else Programs()
         with (
@@ -159,9 +160,3 @@ def _concrete(x: Any) -> Any:
         if x is None:
             raise _Postponed("it was called under jit, vmap or another tracing transform")
     return x
-
-
-def _equations(jaxpr: Any) -> Iterator[Any]:
-    yield from jaxpr.eqns
-    for inner in subjaxprs(jaxpr):
-        yield from _equations(inner)

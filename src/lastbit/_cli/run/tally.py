@@ -11,7 +11,7 @@ from lastbit._cli.run.ownership import Origin
 from lastbit._render import phrases
 
 if TYPE_CHECKING:
-    from lastbit._report.report import Report
+    from lastbit._audit.report import Report
 
 
 @dataclass
