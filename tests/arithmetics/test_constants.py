@@ -10,7 +10,7 @@ import pytest
 from jax import lax
 
 import lastbit as lb
-from lastbit._arithmetics.reference import Reference
+from lastbit._arithmetics.widened import Widened
 from lastbit._transforms.staging import extend
 
 SIZE, STEPS = 4096, 16
@@ -19,7 +19,7 @@ TRANSFORMS = {
     "doubledouble": (lb.doubledouble, "float32", 8),
     "upcast": (lb.upcast, "bfloat16", 4),
     "policy": (lambda fun: lb.with_policy(fun, lb.Policy(accumulate="float64")), "float32", 4),
-    "reference": (lambda fun: extend(fun, Reference(1), None), "float32", 8),
+    "reference": (lambda fun: extend(fun, Widened.reference(1), None), "float32", 8),
 }
 
 

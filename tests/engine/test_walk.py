@@ -58,6 +58,16 @@ def nested(x, ws):
     return lax.scan(outer, x, ws)[0]
 
 
+def only_moving(x, ws):
+    def swap(x, w):
+        return lax.cond(w > 0.95, jnp.flip, lambda x: x, x)
+
+    def outer(x, w):
+        return lax.cond(w > 0.9, swap, lambda x, w: x, step(x, w), w), ()
+
+    return lax.scan(outer, x, ws)[0]
+
+
 def batched(x, ws):
     def one(x, count):
         return lax.while_loop(
@@ -94,6 +104,7 @@ PROGRAMS = {
     "gradient of a scan": jax.grad(lambda x, ws: scanned(x, ws)[1].sum(), (0, 1)),
     "while": counted,
     "nested": nested,
+    "branches that only move": only_moving,
     "batched while": batched,
     "shard_map": mapped,
     "devices that disagree": disagreeing,

@@ -10,10 +10,10 @@ from jax.scipy import special
 
 import lastbit as lb
 from lastbit import _compat
-from lastbit._arithmetics.float32_pairs import NarrowPairs
 from lastbit._interpreter.arithmetic import Run
 from lastbit._interpreter.errors import UnsupportedPrimitiveError
 from lastbit._interpreter.walk import interpret
+from lastbit._tuning.ways import WAYS
 from lastbit._words import Words
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -34,7 +34,9 @@ def in_pairs(fun, *args):
     def run(heads, tails):
         operands = [Words(pair, 2) for pair in zip(heads, tails, strict=True)]
         with _compat.untyped_sharding():
-            return interpret(jaxpr, operands, NarrowPairs(), Run(x64=False))[0].padded()
+            return interpret(jaxpr, operands, WAYS["float32 pairs"].wide, Run(x64=False))[
+                0
+            ].padded()
 
     lowered = jax.jit(run).lower(heads, tails)
     assert "f64" not in lowered.as_text()

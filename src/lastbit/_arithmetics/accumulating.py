@@ -1,8 +1,6 @@
-"""JAX's own arithmetic, with a stated accumulator for whatever adds."""
+"""Running a site that adds in a stated accumulator."""
 
-import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import jax.numpy as jnp
@@ -18,9 +16,7 @@ from lastbit._arithmetics.statistic import Statistic, statistic_p
 from lastbit._arithmetics.widened import Widened
 from lastbit._formats import FLOAT32, FLOAT64, complex_dtype, is_complex, is_inexact, real_dtype
 from lastbit._formats.names import float_dtype
-from lastbit._interpreter.arithmetic import Call, Rule, Value
-from lastbit._interpreter.plain import Plain
-from lastbit._interpreter.sites import Site
+from lastbit._interpreter.arithmetic import Call, Value
 from lastbit._reductions import moments, sums
 from lastbit._reductions.over import Over
 from lastbit._words import Format, Words, order
@@ -37,19 +33,6 @@ def accumulator_name(accumulate: Any) -> str:
     if isinstance(accumulate, str) and accumulate in (EXACT, PAIRS):
         return accumulate
     return real_dtype(float_dtype(accumulate, "accumulate", (EXACT, PAIRS))).name
-
-
-@dataclass(frozen=True)
-class Accumulating(Plain):
-    accumulator: str
-
-    def is_exact(self, site: Site) -> bool:
-        return self.accumulator == EXACT
-
-    def rule(self, call: Call, function: str | None) -> Rule | None:
-        if function or call.site.name not in EXACT_SUMS or not any(call.out_formats):
-            return super().rule(call, function)
-        return functools.partial(accumulated, self.accumulator)
 
 
 def _format(accumulator: str, dtype: np.dtype) -> Format:

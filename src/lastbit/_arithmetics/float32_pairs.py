@@ -1,21 +1,18 @@
-"""Pairs of float32 that make no 64-bit value, for hardware that has no float64."""
+"""Rules for pairs of float32 that make no 64-bit value, for hardware that has no float64."""
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 
+from lastbit import _compat
 from lastbit._arithmetics.rules.casts import CAST_NAME
 from lastbit._arithmetics.rules.exact_sums import stated_exact_rule
-from lastbit._arithmetics.rules.jax_constants import callers_of, restored
+from lastbit._arithmetics.rules.jax_constants import restored
 from lastbit._arithmetics.rules.table import RULES, as_floats, stored, widened
-from lastbit._arithmetics.widened import Widened
-from lastbit._formats import FLOAT32, FLOAT64, is_complex, real_dtype
-from lastbit._interpreter.arithmetic import Arithmetic, Call, Rule, Value, has_float_dtype
-from lastbit._interpreter.errors import UnsupportedPrimitiveError
+from lastbit._formats import FLOAT64, is_complex, real_dtype
+from lastbit._interpreter.arithmetic import Call, Rule, Value, has_float_dtype
 from lastbit._words import Words, arithmetic, order
 from lastbit._words.elementary.tables import LN2, LN10, PI
 from lastbit._words.float32_pairs import exponential, products, special, trigonometric
@@ -32,7 +29,7 @@ _FROM_THE_TABLE = frozenset(
         "select_and_gather_add select_and_scatter_add sort top_k approx_top_k "
         "scatter scatter-add scatter-sub scatter-mul scatter-max scatter-min "
         "psum psum_invariant pmax pmin reduce_scatter "
-        f"frexp() _frexp() ldexp() copysign() {CAST_NAME}"
+        f"frexp() ldexp() copysign() {CAST_NAME}"
     ).split()
 )
 _KERNELS: dict[str, Callable[..., Words]] = {
@@ -61,57 +58,40 @@ _KERNELS: dict[str, Callable[..., Words]] = {
 }
 # JAX's functions whose own recipe is fitted to float32, as functions of their first operand.
 _RECIPES: dict[str, Callable[[Words], Any]] = {
-    "_ndtr": special.ndtr,
-    "log_ndtr": special.log_ndtr,
-    "_log_ndtr": special.log_ndtr,
-    "_log_ndtr_grad_and_shift": special.log_ndtr_slope,
-    "_erfcx": special.erfcx,
-    "_erfcx_grad": special.erfcx_slope,
-    "exp_neg_sq": special.gaussian,
-    "exp_neg_half_sq": functools.partial(special.gaussian, rate=-0.5),
+    "fitted ndtr": special.ndtr,
+    "fitted log_ndtr": special.log_ndtr,
+    "fitted log_ndtr slope": special.log_ndtr_slope,
+    "fitted erfcx": special.erfcx,
+    "fitted erfcx slope": special.erfcx_slope,
+    "fitted exp(-x²)": special.gaussian,
+    "fitted exp(-x²/2)": functools.partial(special.gaussian, rate=-0.5),
 }
 _RIGHT_STEP_BY_STEP = ("sinc", "solve")  # the table has better rules, but no need of them
 
 
-@dataclass(frozen=True)
-class NarrowPairs(Widened):
-    """Its rules are traced with x64 off, where a float64 word would be truncated unnoticed."""
-
-    floor: np.dtype = FLOAT32
-    words: int = 2
-
-    def has_x64(self) -> bool:
-        return False
-
-    def rule(self, call: Call, function: str | None) -> Rule | None:
-        site = call.site
-        dtypes = [aval.dtype for aval in filter(has_float_dtype, site.in_avals + site.out_avals)]
-        if any(real_dtype(dtype) == FLOAT64 for dtype in dtypes):
-            return None
-        name, on_complex = f"{function}()" if function else site.name, any(map(is_complex, dtypes))
-        listed = RULES.get((name, on_complex))
-        if function and name not in _FROM_THE_TABLE:
-            if function in _RECIPES and not on_complex:
-                return functools.partial(_recipe, _RECIPES[function])
-            # With no rule, the walk would run a recipe that has only float32's digits.
-            return self.unsupported if listed and function not in _RIGHT_STEP_BY_STEP else None
-        if _needs_float64(call, on_complex):
-            return None
-        if name == "dot_general":
-            return _dot_general
-        if name == "mul" and not on_complex:
-            return _mul
-        if name in _KERNELS and not on_complex:
-            return lambda call: stored(call, _KERNELS[name](*as_floats(call)))
-        return listed if name in _FROM_THE_TABLE else None
-
-    def unsupported(self, call: Call) -> Sequence[Value]:
-        raise UnsupportedPrimitiveError(
-            f"{call.site} has no rule in pairs without float64.\nPass allow_float64=True."
-        )
-
-    def around(self, inner: Arithmetic) -> Arithmetic:
-        return self
+def pair_rule(call: Call, function: str | None) -> Rule | None:
+    """These are traced with x64 off, where a float64 word would be truncated unnoticed."""
+    site = call.site
+    dtypes = [aval.dtype for aval in filter(has_float_dtype, site.in_avals + site.out_avals)]
+    if any(real_dtype(dtype) == FLOAT64 for dtype in dtypes):
+        return None
+    name, on_complex = f"{function}()" if function else site.name, any(map(is_complex, dtypes))
+    listed = RULES.get((name, on_complex))
+    if function and name not in _FROM_THE_TABLE:
+        if function in _RECIPES and not on_complex:
+            return functools.partial(_recipe, _RECIPES[function])
+        # With no rule, the walk would run a recipe that has only float32's digits.
+        is_fitted = listed and function not in _RIGHT_STEP_BY_STEP
+        return call.arithmetic.unsupported if is_fitted else None
+    if _needs_float64(call, on_complex):
+        return None
+    if name == "dot_general":
+        return _dot_general
+    if name == "mul" and not on_complex:
+        return _mul
+    if name in _KERNELS and not on_complex:
+        return lambda call: stored(call, _KERNELS[name](*as_floats(call)))
+    return listed if name in _FROM_THE_TABLE else None
 
 
 def _needs_float64(call: Call, on_complex: bool) -> bool:
@@ -123,7 +103,7 @@ def _needs_float64(call: Call, on_complex: bool) -> bool:
     if name == CAST_NAME:
         return bool(params["rounding"] != "nearest" or params["saturate"])
     if name == "polynomial":
-        return "sinc" in callers_of(call)
+        return _compat.is_in_sinc(call.site.equation)
     return (name == "sqrt" and on_complex) or stated_exact_rule(call) is not None
 
 

@@ -1,29 +1,19 @@
 """What a program holds that no wider run can see past."""
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Literal, jaxprs_in_params
+from jax.extend.core import Literal
 
 from lastbit._audit.locations import locate
 from lastbit._formats import FLOAT32, FLOAT64, is_complex
 from lastbit._interpreter.arithmetic import has_float_dtype
-from lastbit._interpreter.sites import Site
+from lastbit._interpreter.sites import Site, sites_of
 from lastbit._interpreter.walk import is_check, is_sampler
 
 _MOST = 8
-
-
-def _sites(jaxpr: Any, caller: Site | None) -> Iterator[Site]:
-    for equation in jaxpr.eqns:
-        site = Site(equation, caller)
-        if not is_sampler(site):
-            yield site
-            for inner in jaxprs_in_params(equation.params):
-                yield from _sites(inner, site)
 
 
 def _threshold(site: Site, atom: Any) -> str | None:
@@ -52,7 +42,9 @@ def _threshold(site: Site, atom: Any) -> str | None:
 
 def limits_of(jaxpr: Any) -> tuple[str, ...]:
     found: dict[str, None] = {}
-    for site in _sites(jaxpr, None):
+    for site in sites_of(jaxpr, opens=lambda site: not is_sampler(site)):
+        if is_sampler(site):
+            continue
         causes = [
             f"A constant at {{}} is {name}, as from finfo, and stays so in the reference."
             for atom in site.equation.invars

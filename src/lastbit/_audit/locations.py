@@ -2,26 +2,13 @@
 
 import linecache
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
-import jax
-from jax.extend.core import jaxprs_in_params
-
-from lastbit._interpreter.sites import Site, is_library_file, sites_of
+from lastbit import _compat
+from lastbit._interpreter.sites import Site, is_library_file
 from lastbit._report.findings import Location
 
 _UNKNOWN = Location("<unknown>", 0, "")
-_JAX = str(Path(jax.__file__).parent)
-# JAX's own frames that say nothing of what was computed.
-_PLUMBING = """
-    /_src/core.py /_src/pjit.py /_src/api /_src/traceback_util.py /_src/source_info_util.py
-    /_src/interpreters/ /_src/linear_util.py /_src/profiler.py /_src/lax/ /_src/numpy/ufunc
-    /_src/numpy/array_methods.py /_src/numpy/util.py /_src/custom_derivatives.py /_src/util.py
-    /_src/numpy/reductions.py /_src/numpy/indexing.py /_src/numpy/lax_numpy.py /_src/ops/scatter.py
-    /_src/numpy/tensor_contractions.py /_src/numpy/einsum.py /_src/numpy/vectorize.py
-    /_src/tree /_src/ad_ /_src/shard_map.py /_src/flattree.py /_src/hijax.py /_src/stages.py
-""".split()
 
 
 def _column(file: str, line: int | None, offset: int | None) -> int | None:
@@ -47,8 +34,7 @@ def location_of(frame: Any) -> Location:
 
 def locate(site: Site) -> Location:
     """A transformed function that no line of the user's calls is placed at its own first line."""
-    inside = (s for jaxpr in jaxprs_in_params(site.params) for s in sites_of(jaxpr, site))
-    frame = site.user_frame() or next(filter(None, map(Site.user_frame, inside)), None)
+    frame = site.user_frame() or next(filter(None, map(Site.user_frame, site.inner_sites())), None)
     return location_of(frame) if frame else _UNKNOWN
 
 
@@ -58,10 +44,8 @@ def library_frames(site: Site) -> list[Location]:
     for frame in site.all_frames():
         if frame == user:
             break
-        is_plumbing = frame.file_name.startswith(_JAX) and any(
-            p in frame.file_name for p in _PLUMBING
-        )
-        if is_library_file(frame.file_name) and "-packages" in frame.file_name and not is_plumbing:
+        is_installed = is_library_file(frame.file_name) and "-packages" in frame.file_name
+        if is_installed and not _compat.is_plumbing(frame):
             found.append(frame)
     return [location_of(frame) for frame in found]
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import threading
+from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -195,14 +196,16 @@ class Programs:
     """The latest programs of one function, by jaxpr: JAX's own cache decides what is a new call."""
 
     def __init__(self) -> None:
-        self._by_jaxpr: dict[Any, Program] = {}
+        self._by_jaxpr: OrderedDict[Any, Program] = OrderedDict()
         self._lock = threading.Lock()
 
     def get(self, jaxpr: Any, value: Any) -> Program:
         with self._lock:
-            self._by_jaxpr[jaxpr] = self._by_jaxpr.pop(jaxpr, None) or Program(jaxpr, value)
+            if jaxpr not in self._by_jaxpr:
+                self._by_jaxpr[jaxpr] = Program(jaxpr, value)
+            self._by_jaxpr.move_to_end(jaxpr)
             if len(self._by_jaxpr) > _MOST_PROGRAMS:
-                del self._by_jaxpr[next(iter(self._by_jaxpr))]
+                self._by_jaxpr.popitem(last=False)
             return self._by_jaxpr[jaxpr]
 
 

@@ -104,7 +104,7 @@ def _collected(name: str, rows: Sequence[Any]) -> Collected:
     entries, warnings, notes = [], [], []
     for row in rows:
         label = f"{name} in {row.dtype}"
-        errors = {key: encode(getattr(row, key), float) for key in _ERRORS}
+        errors = {key: encode(getattr(row, key)) for key in _ERRORS}
         entries.append(Entry(label, row.report, {"dtype": row.dtype.name, **errors}))
         warnings += [] if row.report.trusted else [f"{label}: {phrases.warning(row.report)}"]
         notes += [f"{label}: {note}" for note in remarks(row.report)]

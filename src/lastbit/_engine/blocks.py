@@ -151,8 +151,3 @@ def _cuts(nodes: Sequence[Node]) -> Iterator[int]:
 def is_input(site: Site) -> bool:
     """Callbacks and samplers give the reference what they give the program."""
     return site.name in CALLBACKS or is_sampler(site)
-
-
-def callers(site: Site) -> Iterator[Site]:
-    while site.caller is not None:
-        yield (site := site.caller)

@@ -14,11 +14,11 @@ from jax.extend.core import Literal
 
 from lastbit import _compat
 from lastbit._arithmetics.native import is_float_cast
-from lastbit._arithmetics.reference import Reference
-from lastbit._arithmetics.rules.jax_constants import callers_of, restored
+from lastbit._arithmetics.rules.jax_constants import restored
 from lastbit._arithmetics.rules.table import USER_RULES
+from lastbit._arithmetics.widened import Widened
 from lastbit._engine.arrays import LARGE
-from lastbit._engine.blocks import Block, Kind, Loop, Node, callers
+from lastbit._engine.blocks import Block, Kind, Loop, Node
 from lastbit._engine.cache import Devices, Kernel
 from lastbit._engine.values import Pair, wide_dtype
 from lastbit._interpreter import movement
@@ -82,7 +82,7 @@ class Graph:
         for node in self.block.every_node():
             node.kernel.runs = runs[node.kernel.token]
         # Whether a policy or a plan may hold a value wider than its dtype.
-        self.mixes = any(s.name == TRANSFORMED for n in self.nodes for s in callers(n.site))
+        self.mixes = any(s.name == TRANSFORMED for n in self.nodes for s in n.site.callers())
         self.work = sum(node.runs * work(node.site, once=True) for node in self.nodes)
         self.has_loops = any(node.loop for node in self.block.every_node())
         self.decides = not all(all(node.floats) for node in self.nodes)  # anything, by a float
@@ -131,14 +131,14 @@ class Graph:
         return read(jaxpr.jaxpr.outvars)
 
     def _call(self, site: Site) -> Call:
-        return Call(site, [], Reference(1), self._run, interpret)
+        return Call(site, [], Widened.reference(1), self._run, interpret)
 
     def _add(self, place: _Place, site: Site, inputs: list[Any]) -> list[Any]:
         """The cases are those of the interpreter's `run_site`."""
         name, call, equation = site.name, self._call(site), site.equation
         if (body := observable_body(equation)) is not None:
             return self._inline(place, body, inputs, site)
-        function = _compat.jax_function_name(equation)
+        function = _compat.rule_name(equation)
         has_rule = function and call.arithmetic.rule(call, function)
         if name == TRANSFORMED or has_rule or is_sampler(site):
             return self._node(place, Kind.COMPUTE, site, inputs)
@@ -267,8 +267,8 @@ class Graph:
     def _token(self, site: Site, devices: Devices | None) -> object:
         """Besides its parameters, a rule may read the policies around a site, and its literals."""
         primitive, call = site.equation.primitive, self._call(site)
-        transforms = tuple(id(s.equation) for s in callers(site) if s.name == TRANSFORMED)
-        literals: Any = site.name == "polynomial" and "sinc" in callers_of(call)
+        transforms = tuple(id(s.equation) for s in site.callers() if s.name == TRANSFORMED)
+        literals: Any = site.name == "polynomial" and _compat.is_in_sinc(site.equation)
         if site.name in ("mul", "sub") and has_float_dtype(site.out_avals[0]):
             literals = tuple(restored(atom, call) for atom in site.equation.invars)
         key = (

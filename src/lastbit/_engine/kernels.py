@@ -11,14 +11,14 @@ import numpy as np
 
 from lastbit._arithmetics.accumulating import MATRIX_PRODUCTS
 from lastbit._arithmetics.perturbed import Perturbed
-from lastbit._arithmetics.policies import scaled_to
-from lastbit._arithmetics.reference import Reference
-from lastbit._arithmetics.shaken import Shaken
+from lastbit._arithmetics.treatments import scaled_to
+from lastbit._arithmetics.widened import Widened
 from lastbit._engine.cache import Kernel, cached
 from lastbit._engine.products import in_blocks, is_huge_product
 from lastbit._engine.values import in_float64
 from lastbit._formats import FLOAT32, FLOAT64, complex_dtype, is_complex, precision
 from lastbit._interpreter.arithmetic import Arithmetic, Call, Run, Value, has_float_dtype
+from lastbit._interpreter.mixing import Mixed
 from lastbit._interpreter.plain import Plain
 from lastbit._interpreter.sites import Site
 from lastbit._interpreter.walk import TRANSFORMED, check_result, interpret, run_site
@@ -79,22 +79,22 @@ def move(kernel: Kernel, operands: Sequence[Any], *, words: int) -> list[Any]:
     if len({x.dtype for x in floats}) == 1 and not any(isinstance(x, Words) for x in floats):
         operands = [Words([x], 1) if has_float_dtype(x) else x for x in operands]
     held = [_entered(x, words) for x in operands]
-    results = _left(run_site(call_of(kernel, held, Reference(words))))
+    results = _left(run_site(call_of(kernel, held, Widened.reference(words))))
     return (
         jax.lax.with_sharding_constraint(results, kernel.sharding) if kernel.sharding else results
     )
 
 
-def _wide(kernel: Kernel, arithmetic: Reference, operands: Sequence[Any]) -> Sequence[Value]:
+def _wide(kernel: Kernel, arithmetic: Widened, operands: Sequence[Any]) -> Sequence[Value]:
     return run_site(call_of(kernel, [_entered(x, arithmetic.words) for x in operands], arithmetic))
 
 
 @cached()
 def wide(kernel: Kernel, operands: Sequence[Any], perturbed: Any, *, words: int) -> list[Any]:
     """`perturbed` is None, or a flag that exaggerates the roundings."""
-    arithmetic = Reference(words)
+    arithmetic = Widened.reference(words)
     if perturbed is not None:
-        arithmetic = (Shaken if words == 1 else Perturbed)(words, perturbed)
+        arithmetic = Perturbed.reference(words, on=perturbed)
     if is_huge_product(kernel.site, operands) and words == 1:
         product = functools.partial(_wide, kernel, arithmetic)
         return [in_blocks(lambda *xs: product(xs)[0].head, kernel.site, operands)]
@@ -110,7 +110,7 @@ def traced(kernel: Kernel, operands: Sequence[Any], *, narrow: np.dtype | None =
 
     def held(x: Any, aval: Any) -> Words:
         # One that mixes formats rounds each operand as its site needs.
-        value = _narrowed(x, x.dtype if own.mixes else own.format(aval.dtype).dtype)
+        value = _narrowed(x, x.dtype if isinstance(own, Mixed) else own.format(aval.dtype).dtype)
         return Words([value if narrow is None else _through(value, narrow)], 1)
 
     pairs = zip(operands, site.in_avals, strict=True)
@@ -157,6 +157,6 @@ def rounding(
     rounds_in, rounds_out = (mode in (Mode.SUM, m) for m in (Mode.FUSED_PRODUCT, Mode.FUSED_SUM))
     pairs = zip(operands, kernel.site.in_avals, strict=True)
     given = [rounded_for(_entered(x, words), aval, rounds_in) for x, aval in pairs]
-    results = run_site(call_of(kernel, given, Reference(words)))
+    results = run_site(call_of(kernel, given, Widened.reference(words)))
     pairs = zip(results, kernel.site.out_avals, strict=True)
     return _left([rounded_for(x, aval, rounds_out) for x, aval in pairs])

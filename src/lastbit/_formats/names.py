@@ -15,6 +15,7 @@ _CHOICES = sorted(
     (name for name in dir(jnp) if re.match(r"b?float\d", name)),
     key=lambda name: (-jnp.finfo(getattr(jnp, name)).bits, name),
 )
+FLOAT_DTYPES = [np.dtype(getattr(jnp, name)) for name in _CHOICES]
 
 
 def float_dtype(value: Any, argument: str, others: tuple[str, ...] = ()) -> np.dtype:

@@ -3,7 +3,7 @@
 import abc
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -35,78 +35,48 @@ def _as_stored(x: Array) -> Array:
 
 
 class Arithmetic(abc.ABC):
-    """What a float is, and what the primitives that compute do to it. Must be hashable."""
+    """What a float is, and what the primitives that compute do to it.
 
-    # Whether a value may be held in another format than that of its dtype.
-    mixes: ClassVar[bool] = False
+    An arithmetic is part of JAX's cache keys, so it must be immutable and hashable. The interpreter
+    itself runs control flow, moves and integer primitives.
+    """
 
     @abc.abstractmethod
     def format(self, dtype: np.dtype) -> Format:
-        """How a float that the program traced as `dtype` is held."""
+        """How a float that the program traced as `dtype` is held. Rules must give this format."""
 
     @abc.abstractmethod
     def rule(self, call: "Call", function: str | None) -> "Rule | None":
-        """The rule for a primitive on floats, or for the whole of JAX's own `function`."""
+        """The rule for a primitive on floats, or for the whole of JAX's own `function`.
+
+        It must not compute, as it may be asked without operands. Without a rule, the interpreter
+        runs the function's body or the primitive's definition, or else calls `unsupported`.
+        """
 
     @abc.abstractmethod
     def unsupported(self, call: "Call") -> Sequence[Value]:
-        """What becomes of a primitive that nothing has a rule for."""
+        """The results of a primitive that has no rule. If they lack digits, raise or warn."""
 
     @abc.abstractmethod
     def around(self, inner: "Arithmetic") -> "Arithmetic":
-        """The arithmetic of a function that was itself transformed with `inner`."""
-
-    def widened_by(self, outer: "Arithmetic") -> "Arithmetic":
-        """What becomes of this arithmetic inside one that sets a floor for every float."""
-        return self
-
-    def prepare(self, jaxpr: Any) -> Any:
-        """Check or mark the user's program, before JAX's transformations act on it."""
-        return jaxpr
-
-    def residual_format(self, dtype: np.dtype) -> Format:
-        """How a float is kept for the backward pass."""
-        return self.format(dtype)
-
-    def narrow_dtype(self, site: Site) -> np.dtype | None:
-        """What `site` casts its operands to, if that is narrower than they were traced."""
-        return None
-
-    def factor_format(self) -> Format | None:
-        """What `as_factor` gives: all that a site with a `narrow_dtype` reads of a value."""
-        return None
-
-    def as_factor(self, value: Value) -> Value:
-        return value
+        """The arithmetic in which to run a function that was itself transformed with `inner`."""
 
     def has_x64(self) -> bool:
         """Whether its kernels may use 64-bit types where the user's program does not."""
         return True
 
-    def is_idle(self, jaxpr: Any) -> bool:
-        """Whether `jaxpr` would run just as in plain JAX."""
-        return False
-
     def is_observable(self) -> bool:
-        """Whether one float64 word holds each of its values, so that an audit can follow them."""
-        return False
-
-    def settled(self, value: Value, aval: Any) -> Value:
-        """`value` as it is to be stored, where this arithmetic `mixes`."""
-        return value
-
-    def is_exact(self, site: Site) -> bool:
-        """Whether a sum at `site` is promised to be exact, even in an outer arithmetic."""
+        """Whether an audit may run its sites one by one. One word must then hold each value."""
         return False
 
     def at_site(
         self, call: "Call", compute: "Callable[[Call], Sequence[Value]]"
     ) -> Sequence[Value]:
-        """Run a site that computes. An experiment may `compute` it in other arithmetics."""
+        """Run a site that computes. `compute` applies the rule, to this call or to another."""
         return compute(call)
 
     def enter(self, array: Any) -> Value:
-        """A value that plain JAX computed."""
+        """An array that plain JAX computed, in this format. It must keep its rounding."""
         if not has_float_dtype(array):
             return array
         if is_complex(array.dtype):
@@ -116,7 +86,7 @@ class Arithmetic(abc.ABC):
         return convert(Words([kept], 1), self.format(array.dtype))
 
     def constant(self, value: Any, aval: Any) -> Value:
-        """A literal, or an array that the program closed over."""
+        """A literal, or an array that the program closed over, as `aval` rounds it."""
         if not has_float_dtype(aval):
             is_number = isinstance(aval.dtype, np.dtype) and aval.dtype != jax.dtypes.float0
             return as_array(value, aval) if is_number else value

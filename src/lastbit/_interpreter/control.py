@@ -16,7 +16,7 @@ from jax import lax
 from lastbit import _compat
 from lastbit._formats import FLOAT32
 from lastbit._interpreter.arithmetic import Call, Value
-from lastbit._interpreter.mixing import branch_formats, held_in, loop_formats
+from lastbit._interpreter.mixing import as_factor, branch_formats, held_in, loop_formats, settled
 from lastbit._words import Format, Words, loops, order
 from lastbit._words.container import pack, unpack
 
@@ -85,10 +85,10 @@ def _scan(call: Call) -> Sequence[Value]:
         results = call.interpret(params["jaxpr"], [*constants, *carry, *slices])
         carry, outputs = _split(results, len(initial))
         carry = held_in(carry, formats)
-        outputs = list(map(arithmetic.settled, outputs, site.out_avals[len(carry) :]))
+        outputs = settled(arithmetic, outputs, site.out_avals[len(carry) :])
         if factors := call.run.factors.get(site.key):
             pairs = zip(outputs, factors, strict=True)
-            outputs = [arithmetic.as_factor(x) if is_factor else x for x, is_factor in pairs]
+            outputs = [as_factor(arithmetic, x) if is_factor else x for x, is_factor in pairs]
         return carry, outputs
 
     # Unrolling copies of a body that is many times the user's size only slows the compiler.

@@ -7,18 +7,10 @@ depends on batching (equinox's `select_if_vmap`) can safely be replaced by its `
 from typing import Any
 
 import jax
-from jax.extend.core import jaxprs_in_params
 
 from lastbit import _compat
 from lastbit._interpreter.arithmetic import Call
-
-
-def _uses(jaxpr: Any, primitive: Any) -> bool:
-    return any(
-        equation.primitive is primitive
-        or any(_uses(inner, primitive) for inner in jaxprs_in_params(equation.params))
-        for equation in jaxpr.eqns
-    )
+from lastbit._interpreter.sites import sites_of
 
 
 def expansion(call: Call) -> _compat.Jaxpr | None:
@@ -48,6 +40,6 @@ def _trace_definition(call: Call) -> _compat.Jaxpr | None:
     except Exception:  # an `impl` is free to need concrete values, and to say so in any way
         return None
     # A compiled primitive's `impl` binds the primitive again.
-    if not high_level and _uses(jaxpr.jaxpr, primitive):
+    if not high_level and any(site.equation.primitive is primitive for site in sites_of(jaxpr)):
         return None
     return jaxpr

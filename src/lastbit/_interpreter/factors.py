@@ -4,15 +4,15 @@ Autodiff saves a product's operands for the backward pass in the dtype that they
 Outside a loop, the compiler keeps the narrow factor instead; across one, it cannot.
 """
 
+import operator
 from collections.abc import Sequence
 from typing import Any
-
-from jax.extend.core import Var
 
 from lastbit import _compat
 from lastbit._interpreter.arithmetic import Arithmetic
 from lastbit._interpreter.control import inlined_body
-from lastbit._interpreter.sites import Site
+from lastbit._interpreter.mixing import factor_format, narrow_dtype
+from lastbit._interpreter.sites import Site, propagate
 
 # Names of `checkpoint_name`, for a residual as it leaves one pass and enters the next.
 SAVED, RESTORED = "lastbit_saved_factor", "lastbit_restored_factor"
@@ -31,41 +31,34 @@ def _factors(
     jaxpr: Any, outputs: Sequence[bool], arithmetic: Arithmetic, caller: Site | None, found: Stacks
 ) -> list[bool]:
     """Which inputs are read only as factors, given which outputs are. It fills in `found`."""
-    is_factor: dict[Var, bool] = {}
 
-    def read(atoms: Sequence[Any], flags: Sequence[bool]) -> None:
-        for atom, flag in zip(atoms, flags, strict=True):
-            if isinstance(atom, Var):
-                is_factor[atom] = flag and is_factor.get(atom, True)
-
-    read(jaxpr.outvars, outputs)
-    for equation in reversed(jaxpr.eqns):
-        site, results = Site(equation, caller), [is_factor.get(v, False) for v in equation.outvars]
-        if (body := inlined_body(equation)) is not None:
-            flags = _factors(body.jaxpr, results, arithmetic, site, found)
-        elif site.name == "scan":
+    def through(site: Site, results: list[bool]) -> list[bool]:
+        if (body := inlined_body(site.equation)) is not None:
+            return _factors(body.jaxpr, results, arithmetic, site, found)
+        if site.name == "scan":
             fixed, carried = _compat.scan_counts(site.params)
             found[site.key] = results[carried:]
             outputs = [False] * carried + results[carried:]
             flags = _factors(site.params["jaxpr"].jaxpr, outputs, arithmetic, site, found)
             flags[fixed : fixed + carried] = [False] * carried
-        else:
-            passes = site.name in _REARRANGES and results[0]
-            narrows = passes or marker(site) == SAVED or arithmetic.narrow_dtype(site) is not None
-            flags = [narrows] * len(equation.invars)
-        read(equation.invars, flags)
-    return [is_factor.get(variable, False) for variable in jaxpr.invars]
+            return flags
+        passes = site.name in _REARRANGES and results[0]
+        narrows = passes or marker(site) == SAVED or narrow_dtype(arithmetic, site) is not None
+        return [narrows] * len(site.in_avals)
+
+    return propagate(jaxpr, outputs, through, False, caller, meet=operator.and_)
 
 
 def stacked_factors(jaxpr: _compat.Jaxpr, arithmetic: Arithmetic) -> Stacks:
     found: Stacks = {}
-    if arithmetic.factor_format():
+    if factor_format(arithmetic):
         _factors(jaxpr.jaxpr, [False] * len(jaxpr.out_avals), arithmetic, None, found)
     return found
 
 
 def factor_inputs(jaxpr: _compat.Jaxpr, arithmetic: Arithmetic) -> list[bool]:
     """Which inputs of a backward pass with a loop are read only as factors."""
-    if not stacked_factors(jaxpr, arithmetic):
-        return [False] * len(jaxpr.in_avals)
-    return _factors(jaxpr.jaxpr, [False] * len(jaxpr.out_avals), arithmetic, None, {})
+    found: Stacks = {}
+    if factor_format(arithmetic):
+        flags = _factors(jaxpr.jaxpr, [False] * len(jaxpr.out_avals), arithmetic, None, found)
+    return flags if found else [False] * len(jaxpr.in_avals)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from jax import lax
 
 from lastbit._interpreter.arithmetic import Call, Value
-from lastbit._interpreter.mixing import joined
+from lastbit._interpreter.mixing import joined, settled
 from lastbit._interpreter.sites import Site
 from lastbit._words import Words, order
 from lastbit._words.container import move
@@ -33,7 +33,7 @@ def moves(site: Site) -> bool:
 
 def move_words(call: Call, **changes: object) -> Sequence[Value]:
     """Run a primitive whose floats share one dtype, once for each array that stores them."""
-    operands = joined(list(map(call.arithmetic.settled, call.operands, call.site.in_avals)))
+    operands = joined(settled(call.arithmetic, call.operands, call.site.in_avals))
     floats = [x for x in operands if isinstance(x, Words)]
 
     def on_leaves(*leaves: object) -> list[Value]:

@@ -15,7 +15,9 @@ from lastbit._interpreter.arithmetic import Arithmetic, has_float_dtype
 from lastbit._interpreter.control import inlined_body
 from lastbit._interpreter.factors import RESTORED, SAVED, factor_inputs
 from lastbit._interpreter.layout import Layout, where
+from lastbit._interpreter.mixing import residual_format
 from lastbit._interpreter.movement import IDENTITIES, MOVES
+from lastbit._interpreter.sites import sites_of
 from lastbit._words import Format
 
 _CHEAP = MOVES | IDENTITIES | {"iota"}
@@ -45,12 +47,9 @@ _stand_in.defjvp(lambda primals, tangents: (_stand_in(*primals), tangents[1]))
 
 def _is_cheap(jaxpr: _compat.Jaxpr) -> bool:
     """Whether it only fills, moves and maps elements, which fuses into a reader."""
-    return not jaxpr.effects and all(
-        _is_cheap(body)
-        if (body := inlined_body(equation)) is not None
-        else equation.primitive.name in _CHEAP or _compat.is_elementwise(equation)
-        for equation in jaxpr.eqns
-    )
+    sites = (s for s in sites_of(jaxpr) if inlined_body(s.equation) is None)
+    is_cheap = (s.name in _CHEAP or _compat.is_elementwise(s.equation) for s in sites)
+    return not jaxpr.effects and all(is_cheap)
 
 
 def _constant_outputs(jaxpr: _compat.Jaxpr, first: int) -> dict[int, _compat.Jaxpr]:
@@ -114,7 +113,7 @@ def split(
     residual_layout: list[Format | None] = []
     sources: list[list[int]] = []  # for each residual, the values that it is made from
     for position, aval in enumerate(avals, first):
-        format = arithmetic.residual_format(aval.dtype) if has_float_dtype(aval) else None
+        format = residual_format(arithmetic, aval.dtype) if has_float_dtype(aval) else None
         atom = atoms[count + position]
         atom = casts.get(id(atom), atom)
         twin = earliest.get(id(atom))

@@ -4,15 +4,17 @@ import functools
 import math
 import os
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from jax.extend.core import jaxprs_in_params
+from jax.extend.core import Var, jaxprs_in_params
 
 from lastbit import _compat
 from lastbit._formats import is_inexact
+
+T = TypeVar("T")
 
 _PACKAGE = str(Path(__file__).parents[1]) + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
@@ -69,23 +71,27 @@ class Site:
 
     @property
     def is_backward(self) -> bool:
-        stack = str(self.equation.source_info.name_stack)
-        # `jax.checkpoint` runs the forward pass again inside the backward one.
-        inherited = self.caller is not None and self.caller.is_backward
-        return "rematted_computation" not in stack and ("transpose(" in stack or inherited)
+        return _compat.is_backward(self.equation, bool(self.caller and self.caller.is_backward))
+
+    def callers(self) -> Iterator["Site"]:
+        """The sites around this one, innermost first."""
+        site = self
+        while site.caller is not None:
+            yield (site := site.caller)
+
+    def inner_sites(self) -> Iterator["Site"]:
+        for jaxpr in jaxprs_in_params(self.params):
+            yield from sites_of(jaxpr, self)
 
     def frames(self) -> Iterator[Any]:
         """The stack outside JAX, innermost first. A traceback ends at the enclosing call."""
-        site: Site | None = self
-        while site is not None:
-            yield from _compat.user_frames(site.equation.source_info.traceback)
-            site = site.caller
+        for site in (self, *self.callers()):
+            yield from _compat.user_frames(site.equation)
 
     def all_frames(self) -> Iterator[Any]:
         """The stack with JAX's own frames."""
-        yield from _compat.all_frames(self.equation.source_info.traceback)
-        if self.caller:
-            yield from self.caller.all_frames()
+        for site in (self, *self.callers()):
+            yield from _compat.all_frames(site.equation)
 
     def user_frame(self) -> Any:
         """The innermost frame of the user's own code, or else of a library's, or None."""
@@ -99,12 +105,46 @@ class Site:
         return f"`{self.name}`{where}"
 
 
-def sites_of(jaxpr: Any, caller: Site | None = None) -> Iterator[Site]:
-    """Every site that a jaxpr holds, without running it."""
+def sites_of(
+    jaxpr: Any, caller: Site | None = None, opens: Callable[[Site], bool] = lambda site: True
+) -> Iterator[Site]:
+    """Every site that a jaxpr holds, without running it. It looks inside those that it `opens`."""
     for equation in jaxpr.eqns:
         yield (site := Site(equation, caller))
-        for inner in jaxprs_in_params(equation.params):
-            yield from sites_of(inner, site)
+        for inner in jaxprs_in_params(equation.params) if opens(site) else ():
+            yield from sites_of(inner, site, opens)
+
+
+def propagate(
+    jaxpr: Any,
+    facts: Sequence[T],
+    through: Callable[[Site, list[T]], Sequence[T]],
+    blank: T,
+    caller: Site | None = None,
+    meet: Callable[[T, T], T] | None = None,
+) -> list[T]:
+    """From a fact about each input of an open jaxpr, one about each output. Constants are `blank`.
+
+    `through` does the same for one site. With `meet`, which joins the facts from two readers of a
+    value, both go backward, from outputs to inputs.
+    """
+    known: dict[Var, T] = {}
+    step = -1 if meet else 1
+
+    def read(atoms: Sequence[Any]) -> list[T]:
+        return [known.get(atom, blank) if isinstance(atom, Var) else blank for atom in atoms]
+
+    def write(atoms: Sequence[Any], facts: Sequence[T]) -> None:
+        for atom, fact in zip(atoms, facts, strict=True):
+            if isinstance(atom, Var):
+                known[atom] = meet(known[atom], fact) if meet and atom in known else fact
+
+    first, last = (jaxpr.invars, jaxpr.outvars)[::step]
+    write(first, facts)
+    for equation in jaxpr.eqns[::step]:
+        given, made = (equation.invars, equation.outvars)[::step]
+        write(made, through(Site(equation, caller), read(given)))
+    return read(last)
 
 
 def work(site: Site, once: bool = False, per_byte: int = 1) -> float:
@@ -123,11 +163,6 @@ def work(site: Site, once: bool = False, per_byte: int = 1) -> float:
         )
     elif not per_byte:  # a sum has more terms than results
         operations = max((aval.size for aval in sized), default=0)
-    total, caller = (
-        operations + per_byte * sum(a.size * a.dtype.itemsize for a in sized),
-        site.caller,
-    )
-    while caller and not once:
-        total *= caller.params["length"] if caller.name == "scan" else 1
-        caller = caller.caller
-    return float(total)
+    scans = (caller.params["length"] for caller in site.callers() if caller.name == "scan")
+    total = operations + per_byte * sum(aval.size * aval.dtype.itemsize for aval in sized)
+    return float(total * (1 if once else math.prod(scans)))

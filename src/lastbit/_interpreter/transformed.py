@@ -17,6 +17,7 @@ from lastbit._interpreter.arithmetic import Arithmetic, Run, has_float_dtype, le
 from lastbit._interpreter.constants import is_folded_wider
 from lastbit._interpreter.factors import stacked_factors
 from lastbit._interpreter.layout import Layout, flatten, group, spread
+from lastbit._interpreter.mixing import Mixed, residual_format
 from lastbit._interpreter.walk import TRANSFORMED, interpret
 from lastbit._words.container import from_leaves, to_leaves
 from lastbit._words.convert import convert
@@ -85,7 +86,7 @@ def _interpreted(
     def extended(*arrays: Any) -> list[Any]:
         jaxpr = program()
         operands = [
-            convert(from_leaves(leaves, format), arithmetic.residual_format(aval.dtype))
+            convert(from_leaves(leaves, format), residual_format(arithmetic, aval.dtype))
             if format
             else arithmetic.enter(leaves[0])
             for leaves, format, aval in zip(
@@ -104,7 +105,7 @@ def _interpreted(
 
 
 def _lower(context: Any, *operands: Any, jaxpr: _compat.Jaxpr, **params: Any) -> Sequence[Any]:
-    if params["arithmetic"].is_idle(jaxpr):
+    if isinstance(params["arithmetic"], Mixed) and params["arithmetic"].is_idle(jaxpr):
         with jax.enable_x64(params["x64"]):
             return mlir.lower_fun(core.jaxpr_as_fun(jaxpr))(context, *operands)
     options = (params[name] for name in ("arithmetic", "inputs", "outputs", "x64"))

@@ -14,6 +14,7 @@ from lastbit._interpreter.arithmetic import Arithmetic, Call, Run, Value, has_fl
 from lastbit._interpreter.control import CONTROL, inlined_body
 from lastbit._interpreter.errors import UnsupportedPrimitiveError
 from lastbit._interpreter.expansion import expansion
+from lastbit._interpreter.mixing import Mixed, as_factor, factor_format
 from lastbit._interpreter.nesting import run_nested
 from lastbit._interpreter.plain import run_plainly
 from lastbit._interpreter.sites import Site
@@ -46,7 +47,7 @@ def interpret(
     for equation in jaxpr.jaxpr.eqns:
         site = Site(equation, caller)
         call = Call(site, [read(atom) for atom in equation.invars], arithmetic, run, interpret)
-        with _compat.user_context(equation.source_info.traceback):
+        with _compat.user_context(equation):
             results = run_site(call)
         for variable, result in zip(equation.outvars, results, strict=True):
             check_result(site, result, variable.aval, arithmetic)
@@ -62,16 +63,17 @@ def run_site(call: Call) -> Sequence[Value]:
         return arithmetic.at_site(call, run_nested)
     if is_sampler(site):
         return arithmetic.at_site(call, lambda c: run_plainly(c, inlined_body(site.equation)))
-    function = _compat.jax_function_name(site.equation)
+    function = _compat.rule_name(site.equation)
     if function and arithmetic.rule(call, function):
         return arithmetic.at_site(call, functools.partial(_compute, function=function))
     if name in CONTROL:
         return CONTROL[name](call)
-    if factors.marker(site) and (format := arithmetic.factor_format()):
+    if factors.marker(site) and (format := factor_format(arithmetic)):
         # A restored factor is narrow already, and a bare cast cancels the one that widened it.
         (x,) = call.operands
-        is_saved = factors.marker(site) == factors.SAVED
-        return [arithmetic.as_factor(x) if is_saved else Words([x.head.astype(format.dtype)], 1)]
+        if factors.marker(site) == factors.SAVED:
+            return [as_factor(arithmetic, x)]
+        return [Words([x.head.astype(format.dtype)], 1)]
     if name in movement.IDENTITIES:
         return call.operands
     if name in CALLBACKS:
@@ -109,10 +111,8 @@ def observable_body(equation: _compat.Equation) -> _compat.Jaxpr | None:
 
 def is_sampler(site: Site) -> bool:
     """Random draws are inputs: in another arithmetic a rejection sampler draws other numbers."""
-    if site.name != "jit" or not _compat.jax_source_file(site.equation).startswith("random/"):
-        return False
-    has_key = any(jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key) for aval in site.in_avals)
-    return has_key and site.params["name"] != "_shuffle"  # which only moves the user's data
+    is_key = (jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key) for aval in site.in_avals)
+    return _compat.calls_a_sampler(site.equation) and any(is_key)
 
 
 def is_check(site: Site) -> bool:
@@ -146,7 +146,7 @@ def check_result(site: Site, result: Value, aval: Any, arithmetic: Arithmetic) -
         return
     if has_float_dtype(aval):
         right = isinstance(result, Words) and (
-            arithmetic.mixes or result.format == arithmetic.format(aval.dtype)
+            isinstance(arithmetic, Mixed) or result.format == arithmetic.format(aval.dtype)
         )
     else:
         right = not isinstance(result, Words)

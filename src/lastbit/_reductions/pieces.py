@@ -35,7 +35,7 @@ def slice_in_blocks(tree: Any, start: Any, size: int, axis: int, blocks: int = 1
 
     def take(x: Array, axis: int) -> Array:
         if isinstance(start, int | np.integer):
-            return lax.slice_in_dim(x, start, start + size, 1, axis)
+            return lax.slice_in_dim(x, int(start), int(start + size), 1, axis)
         return lax.dynamic_slice_in_dim(x, start, size, axis)
 
     def cut(x: Array) -> Array:

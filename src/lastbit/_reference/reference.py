@@ -1,6 +1,7 @@
 """The reference of a call: checked at its own width, and widened until it settles."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -10,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from lastbit._arithmetics.perturbed import AMPLITUDE
-from lastbit._arithmetics.reference import words_needed
 from lastbit._engine.arrays import LARGE, by_blocks
 from lastbit._engine.blocks import Node
 from lastbit._engine.deadline import Deadline, OutOfTime
@@ -23,6 +23,8 @@ from lastbit._engine.values import taken
 from lastbit._engine.walk import Walk
 from lastbit._formats import FLOAT32, FLOAT64, is_inexact, precision, real_dtype
 from lastbit._interpreter.errors import UnsupportedPrimitiveError
+from lastbit._interpreter.sites import sites_of
+from lastbit._interpreter.walk import TRANSFORMED
 from lastbit._reference.leaves import Leaf, distance, identical, reference_terms, sizes_of
 from lastbit._reference.target import as_words
 from lastbit._words import Words
@@ -103,6 +105,23 @@ def _in_float32(x: Any) -> tuple[Any, Any]:
         (size == 0) | ((size > 2.0**30 * float(info.tiny)) & (size < info.max)) | ~(size < np.inf)
     )
     return round_to_odd(head, x - head.astype(FLOAT64)), fits.all()
+
+
+def _is_float64(aval: Any) -> bool:
+    return is_inexact(getattr(aval, "dtype", int)) and real_dtype(aval.dtype) == FLOAT64
+
+
+def words_needed(jaxpr: Any) -> int:
+    """The float64 words that have twice the digits of each float that a program makes."""
+    most = 2 if any(map(_is_float64, jaxpr.out_avals)) else 1
+    for site in filter(lambda site: site.out_avals, sites_of(jaxpr)):
+        outer = (s.params["arithmetic"] for s in site.callers() if s.name == TRANSFORMED)
+        words = math.prod(arithmetic.format(FLOAT64).count for arithmetic in outer)
+        # A Python number is a weak float64 on its way into a narrower program.
+        passes = site.name in ("broadcast_in_dim", "convert_element_type", "jit")
+        is_wide = any(_is_float64(a) and not (a.weak_type and passes) for a in site.out_avals)
+        most = max(most, 2 * words if is_wide else words)
+    return min(most, 4)
 
 
 class ReferenceProgram:

@@ -6,8 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from lastbit._arithmetics.reference import Reference
 from lastbit._arithmetics.statistic import Statistic
+from lastbit._arithmetics.widened import Widened
 from lastbit._formats import FLOAT32, FLOAT64, real_dtype
 from lastbit._formats.names import at_least
 from lastbit._transforms.staging import extend
@@ -44,7 +44,9 @@ def _scaled_norm(
     return (root * scale.squeeze(axes)).astype(result_dtype)
 
 
-_IN_WORDS = {words: extend(_scaled_norm, Reference(words), None, (1, 2, 3)) for words in (1, 2)}
+_IN_WORDS = {
+    words: extend(_scaled_norm, Widened.reference(words), None, (1, 2, 3)) for words in (1, 2)
+}
 
 
 def general_norm(

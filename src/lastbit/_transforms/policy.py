@@ -1,22 +1,39 @@
 """`Policy` and `with_policy`."""
 
 import functools
+import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 from lastbit import _compat
 from lastbit._arithmetics.accumulating import EXACT, PAIRS, accumulator_name
-from lastbit._arithmetics.policies import Change, Policed
+from lastbit._arithmetics.per_site import PerSite, Treatments
 from lastbit._arithmetics.rules.exact_sums import EXACT_SUMS
+from lastbit._arithmetics.statistic import statistic_p
+from lastbit._arithmetics.treatments import (
+    HELD_WIDE,
+    KEEP,
+    Action,
+    Treatment,
+    adding_in,
+    can_narrow_product,
+    widens,
+)
+from lastbit._formats import FLOAT32
 from lastbit._formats.names import compute_dtype
 from lastbit._interpreter.arguments import ArgumentSplitter
+from lastbit._interpreter.arithmetic import Arithmetic, has_float_dtype
 from lastbit._interpreter.listing import by_line
 from lastbit._interpreter.sites import Site, sites_of
 from lastbit._transforms.number import keeping_tails
 from lastbit._transforms.staging import extend
+
+_SUMS = (frozenset(EXACT_SUMS) | HELD_WIDE | {"ragged_dot_general"}) - {statistic_p.name}
 
 
 @dataclass(frozen=True)
@@ -45,21 +62,55 @@ class Policy:
     def explain(self, fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
         """What this policy changes in `fun(*args, **kwargs)`, by line. Nothing is run."""
         shape, values = ArgumentSplitter(fun).split(args, kwargs)
-        arithmetic = Policed((self,))
+        arithmetic = PerSite(_Policies((self,)))
         jaxpr = _compat.without_dead_code(jax.make_jaxpr(shape.flat(fun))(*values))
         sites = sites_of(arithmetic.prepare(jaxpr))
-        changes = [(site, _describe(site, c)) for site in sites if (c := arithmetic.change(site))]
+        changes = [(s, _describe(s, t)) for s in sites if (t := arithmetic.treatment(s)) != KEEP]
         return by_line(changes) or "The policy changes nothing."
 
 
-def _describe(site: Site, change: Change) -> str:
+@dataclass(frozen=True)
+class _Policies(Treatments):
+    policies: tuple[Policy, ...]  # innermost first
+
+    is_policy = True
+
+    def of(self, site: Site, base: Arithmetic) -> Treatment:
+        if site.name not in _SUMS or not has_float_dtype(site.out_avals[0]):
+            return KEEP
+        active = [p for p in self.policies if p.scope is None or site.is_in_scope(p.scope)]
+        compute = next((jnp.dtype(p.compute) for p in active if p.compute), None)
+        accumulator = next((p.accumulate for p in active if p.accumulate), None)
+        if compute is not None and can_narrow_product(site, compute):
+            wider = accumulator and widens(accumulator, FLOAT32)
+            return Treatment(Action.NARROW, accumulator=wider, dtype=compute)
+        held = base.format(site.out_avals[0].dtype).dtype
+        return adding_in(accumulator and widens(accumulator, held))
+
+    def prepare(self, jaxpr: Any) -> Any:
+        scope = self.policies[0].scope
+        if scope and not any(site.is_in_scope(scope) for site in sites_of(jaxpr)):
+            found = sorted({name for site in sites_of(jaxpr) for name in site.scopes})
+            message = f"The policy changes nothing: the function has no scope {scope!r}."
+            warnings.warn(f"{message} The choices are {found}.", stacklevel=1)
+        return jaxpr
+
+    def factor_dtype(self) -> np.dtype | None:
+        dtypes = {jnp.dtype(policy.compute) for policy in self.policies if policy.compute}
+        return dtypes.pop() if len(dtypes) == 1 else None
+
+    def within(self, outer: "_Policies") -> Treatments:
+        return _Policies(self.policies + outer.policies)
+
+
+def _describe(site: Site, change: Treatment) -> str:
     accumulator = change.accumulator or "float32"
     is_exact = accumulator == EXACT and site.name in EXACT_SUMS
     names = {EXACT: "float64 or wider", PAIRS: "pairs"}
     adds = "adds exactly" if is_exact else f"adds in {names.get(accumulator, accumulator)}"
-    if change.compute is None:
+    if change.dtype is None:
         return f"{site.name} {adds}"
-    return f"{site.name} takes {'scaled ' * (change.compute.itemsize == 1)}{change.compute}, {adds}"
+    return f"{site.name} takes {'scaled ' * (change.dtype.itemsize == 1)}{change.dtype}, {adds}"
 
 
 def with_policy(
@@ -81,5 +132,5 @@ def with_policy(
     statics = {"static_argnums": static_argnums, "static_argnames": static_argnames}
     if fun is None:
         return functools.partial(with_policy, policy=policy, **statics)  # type: ignore[arg-type]
-    staged = extend(fun, Policed((policy,)), None, static_argnums, static_argnames)
+    staged = extend(fun, PerSite(_Policies((policy,))), None, static_argnums, static_argnames)
     return keeping_tails(staged, static_argnames, static_argnums)

@@ -3,6 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -11,10 +12,14 @@ import numpy as np
 from jax import Array, lax
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from lastbit._arithmetics.accumulating import EXACT, PAIRS, Accumulating, accumulator_name
+from lastbit._arithmetics.accumulating import EXACT, PAIRS, accumulator_name
+from lastbit._arithmetics.per_site import PerSite, Treatments
 from lastbit._arithmetics.statistic import Statistic
+from lastbit._arithmetics.treatments import Treatment, adding_in, adds
 from lastbit._formats import is_complex, is_inexact, precision, real_dtype
 from lastbit._formats.names import canonical
+from lastbit._interpreter.arithmetic import Arithmetic
+from lastbit._interpreter.sites import Site
 from lastbit._transforms.norms import general_norm
 from lastbit._transforms.number import keeping_tails
 from lastbit._transforms.staging import extend
@@ -22,9 +27,21 @@ from lastbit._transforms.staging import extend
 Axis = int | Sequence[int] | None
 
 
+@dataclass(frozen=True)
+class _EverySum(Treatments):
+    accumulator: str
+
+    is_observable = False
+
+    def of(self, site: Site, base: Arithmetic) -> Treatment | None:
+        return adding_in(self.accumulator) if adds(site) else None
+
+
 @functools.cache
 def _staged(program: Callable[..., Any], accumulator: str, statics: tuple[str, ...]) -> Any:
-    return keeping_tails(extend(program, Accumulating(accumulator), None, None, statics), statics)
+    return keeping_tails(
+        extend(program, PerSite(_EverySum(accumulator)), None, None, statics), statics
+    )
 
 
 def _run(program: Callable[..., Any], accumulate: Any, *arrays: Any, **options: Any) -> Any:

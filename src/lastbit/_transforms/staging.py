@@ -12,6 +12,7 @@ from lastbit._interpreter import transformed
 from lastbit._interpreter.arguments import ArgumentSplitter, CallShape, per_function
 from lastbit._interpreter.arithmetic import Arithmetic, has_float_dtype
 from lastbit._interpreter.layout import flatten, group
+from lastbit._interpreter.mixing import Mixed
 from lastbit._transforms.stored import Stored
 
 
@@ -33,7 +34,9 @@ def _stage(
 
     functools.update_wrapper(flat_fun, fun, assigned=("__name__",), updated=())
     avals = [x._aval() if isinstance(x, Stored) else jax.typeof(x) for x in values]
-    jaxpr = arithmetic.prepare(_compat.without_dead_code(_compat.trace(flat_fun, avals)))
+    jaxpr = _compat.without_dead_code(_compat.trace(flat_fun, avals))
+    if isinstance(arithmetic, Mixed):
+        jaxpr = arithmetic.prepare(jaxpr)
     inputs = tuple(x._format if isinstance(x, Stored) else None for x in values)
     if isinstance(arithmetic, Extended):  # an argument of four words keeps them all
         words = max(arithmetic.words, *(format.count for format in inputs if format), 0)

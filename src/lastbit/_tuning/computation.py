@@ -14,12 +14,14 @@ import jax
 from jax.extend.core import Literal
 
 from lastbit import _compat
+from lastbit._arithmetics.treatments import Treatment
 from lastbit._audit.locations import locate
 from lastbit._interpreter.arithmetic import has_float_dtype
 from lastbit._interpreter.sites import Site
 from lastbit._text import printable
 from lastbit._tuning.dataflow import Dataflow, members
 from lastbit._tuning.units import is_unit, outline, parts
+from lastbit._tuning.ways import NAMES
 
 _SAME_AT_ANY_SIZE = ("axes", "axis", "dimension", "dimension_numbers", "reverse", "y")
 _POSITIONS = ("start_indices", "limit_indices", "strides", "permutation", "dimensions", "length")
@@ -35,7 +37,7 @@ class Step:
     file: str
     line: int
     source: str
-    way: str = ""
+    way: str = ""  # its name in `WAYS`
     has_literal: bool = False  # that its dtype cannot hold
 
     def __str__(self) -> str:
@@ -50,8 +52,8 @@ class Computation:
     moves: tuple[str, ...]
     sizes: tuple[int, ...]  # that a constant may come from
 
-    def with_ways(self, ways: Sequence[str]) -> "Computation":
-        steps = (replace(step, way=way) for step, way in zip(self.steps, ways, strict=True))
+    def with_ways(self, ways: Sequence[Treatment]) -> "Computation":
+        steps = (replace(step, way=NAMES[way]) for step, way in zip(self.steps, ways, strict=True))
         return replace(self, steps=tuple(steps))
 
 

@@ -5,10 +5,11 @@ import operator
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from jax.extend.core import Literal, jaxprs_in_params
+from jax.extend.core import jaxprs_in_params
 
 from lastbit import _compat
 from lastbit._interpreter.control import inlined_body
+from lastbit._interpreter.sites import Site, propagate
 from lastbit._interpreter.walk import observable_body
 from lastbit._tuning.units import Key
 
@@ -33,21 +34,13 @@ class Dataflow:
         self.operands: list[list[int]] = [[] for _ in numbers]  # the sites that made each operand
         inputs = [0] * (len(jaxpr.invars) - arguments)
         inputs += [1 << len(numbers) + i for i in range(arguments)]
-        self._follow(jaxpr, inputs, ())
+        self._follow(jaxpr, inputs, None)
 
-    def _follow(self, jaxpr: Any, inputs: list[int], prefix: Key) -> list[int]:
-        made = dict(zip(jaxpr.invars, inputs, strict=True))
+    def _follow(self, jaxpr: Any, inputs: list[int], caller: Site | None) -> list[int]:
+        return propagate(jaxpr, inputs, self._through, 0, caller)
 
-        def read(atoms: Any) -> list[int]:
-            return [0 if isinstance(atom, Literal) else made.get(atom, 0) for atom in atoms]
-
-        for equation in jaxpr.eqns:
-            results = self._through(equation, read(equation.invars), (*prefix, id(equation)))
-            made.update(zip(equation.outvars, results, strict=True))
-        return read(jaxpr.outvars)
-
-    def _through(self, equation: Any, sources: list[int], key: Key) -> list[int]:
-        name, count = equation.primitive.name, len(equation.outvars)
+    def _through(self, site: Site, sources: list[int]) -> list[int]:
+        name, count, key, equation = site.name, len(site.out_avals), site.key, site.equation
         if key in self._numbers:
             self.operands[self._numbers[key]] = sources
             return [1 << self._numbers[key]] * count
@@ -56,11 +49,11 @@ class Dataflow:
             body = _compat.closed(equation.params["jaxpr"])
         if name == "scan":
             constants, carried = _compat.scan_counts(equation.params)
-            for i, result in enumerate(self._follow(body.jaxpr, sources, key)[:carried]):
+            for i, result in enumerate(self._follow(body.jaxpr, sources, site)[:carried]):
                 sources[constants + i] |= result
         if body:
-            return self._follow(body.jaxpr, sources, key)
+            return self._follow(body.jaxpr, sources, site)
         everything = union(sources)
         for inner in 2 * list(jaxprs_in_params(equation.params)):
-            everything |= union(self._follow(inner, [everything] * len(inner.invars), key))
+            everything |= union(self._follow(inner, [everything] * len(inner.invars), site))
         return [everything] * count

@@ -12,21 +12,17 @@ import jax
 
 from lastbit import _compat
 from lastbit._arithmetics.accumulating import EXACT, PAIRS
-from lastbit._arithmetics.planned import ACCUMULATORS, ADD_IN, NARROW_TO, UNFUSED, WIDE, Planned
-from lastbit._formats.names import float_dtype
+from lastbit._arithmetics.per_site import PerSite
+from lastbit._arithmetics.treatments import Action
 from lastbit._report import records, storage
 from lastbit._text import printable
 from lastbit._transforms.staging import extend
 from lastbit._tuning.computation import Computation, Step, computation_of, difference
 from lastbit._tuning.units import marked, units_of
+from lastbit._tuning.ways import WAYS, Marks
 
 VERSION = 1
 _FORMAT = "lastbit.plan"
-_PHRASES = {
-    UNFUSED: "kept from contraction",
-    ADD_IN + EXACT: "summed exactly",
-    ADD_IN + PAIRS: "summed in pairs",
-}
 
 
 @dataclass(frozen=True)
@@ -40,10 +36,13 @@ class Change:
 
 
 def _phrase(step: Step) -> str:
-    way = _PHRASES.get(step.way) or step.way.replace(ADD_IN, "summed in ").replace(NARROW_TO, "in ")
-    if step.way in WIDE:
-        return f"in {way}" + ", with its literal as written" * step.has_literal
-    return way
+    way = WAYS[step.way]
+    if way.action is Action.WIDEN:
+        return f"in {step.way}" + ", with its literal as written" * step.has_literal
+    if way.action is Action.ADD:
+        special = {EXACT: "summed exactly", PAIRS: "summed in pairs"}
+        return special.get(way.accumulator, f"summed in {way.accumulator}")
+    return f"in {way.dtype}" if way.action is Action.NARROW else "kept from contraction"
 
 
 def _description(steps: Iterable[Step]) -> str:
@@ -87,7 +86,7 @@ class Plan:
         return [Change(*where, _description(lines[where])) for where in sorted(lines)]
 
     @functools.cached_property
-    def _arithmetic(self) -> Planned:
+    def _arithmetic(self) -> PerSite:
         return arithmetic_of(self._computation, self._allow_float64)
 
     def apply(
@@ -137,15 +136,12 @@ class Plan:
             plan: Plan = records.decode(data, cls, "plan")
         except records.Malformed as error:
             raise ValueError(f"This lastbit plan is damaged: {error}.") from error
-        for way in {step.way for step in plan._computation.steps}:
-            if way.startswith(NARROW_TO):
-                float_dtype(way.removeprefix(NARROW_TO), "A plan's dtype")
-            elif way not in ("", UNFUSED, *WIDE, *(ADD_IN + name for name in ACCUMULATORS)):
-                raise ValueError(f"This lastbit plan is damaged: there is no way {way!r}.")
+        if unknown := {step.way for step in plan._computation.steps} - WAYS.keys():
+            raise ValueError(f"This lastbit plan is damaged: there is no way {min(unknown)!r}.")
         return plan
 
 
-def arithmetic_of(computation: Computation, allow_float64: bool) -> Planned:
+def arithmetic_of(computation: Computation, allow_float64: bool) -> PerSite:
     def mark(jaxpr: Any) -> Any:
         jaxpr = _compat.without_refs(jaxpr, jax.enable_x64.value)
         if fault := difference(computation, computation_of(jaxpr, len(jaxpr.in_avals))):
@@ -156,12 +152,11 @@ def arithmetic_of(computation: Computation, allow_float64: bool) -> Planned:
         pairs = zip(units_of(jaxpr), computation.steps, strict=True)
         return marked(jaxpr, {site.key: step.way for site, step in pairs if step.way})
 
-    return Planned(
-        frozenset(step.way for step in computation.steps if step.way), allow_float64, mark
-    )
+    ways = frozenset(WAYS[step.way] for step in computation.steps)
+    return PerSite(Marks(ways, mark, allow_float64))
 
 
-def applied(arithmetic: Planned, fun: Callable[..., Any], *statics: Any) -> Callable[..., Any]:
+def applied(arithmetic: PerSite, fun: Callable[..., Any], *statics: Any) -> Callable[..., Any]:
     staged = extend(fun, arithmetic, None, *statics)
 
     @functools.wraps(fun, updated=())

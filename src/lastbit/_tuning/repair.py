@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from lastbit._arithmetics.accumulating import EXACT, PAIRS
-from lastbit._arithmetics.planned import ADD_IN, UNFUSED, adds
+from lastbit._arithmetics.treatments import KEEP, Treatment, adding_in, adds
 from lastbit._audit.blame.suspects import ADDITIONS, MULTIPLICATIONS
 from lastbit._engine.kernels import Mode
 from lastbit._formats import FLOAT64, precision
@@ -15,15 +15,15 @@ from lastbit._interpreter.arithmetic import has_float_dtype
 from lastbit._interpreter.errors import UnsupportedPrimitiveError
 from lastbit._interpreter.sites import Site
 from lastbit._reference.metrics import metric_of
-from lastbit._reference.reference import WIDTH_NAMES
 from lastbit._tuning.experiments import Experiments
 from lastbit._tuning.goal import Wish
 from lastbit._tuning.plan import Plan
 from lastbit._tuning.search import Search, searching
 from lastbit._tuning.units import parts
 from lastbit._tuning.variants import neighbour
+from lastbit._tuning.ways import SINGLE, SINGLE_PAIRS, UNFUSED, in_float64
 
-Ways = dict[int, str]
+Ways = dict[int, Treatment]
 
 _MARGIN = 0.5  # of the allowed error: the compiler rounds otherwise, and so do other inputs
 _RANGE = (
@@ -55,19 +55,19 @@ def _products_of_sums(units: list[Site]) -> list[dict[int, int]]:
 class _Repair:
     def __init__(self, search: Search) -> None:
         self.search, self.units = search, search.units
-        self.top = WIDTH_NAMES[search.goal.words] if search.allow_float64 else "float32 pairs"
+        self.top = in_float64(search.goal.words) if search.allow_float64 else SINGLE_PAIRS
         self.fusable = _products_of_sums(self.units)
         self.leaves_the_range = False
 
-    def _widest(self, unit: int) -> str:
+    def _widest(self, unit: int) -> Treatment:
         """Without float64, what is in float64 already stays as it is."""
-        return self.top if self.search.allow_float64 or _bits(self.units[unit]) <= 24 else ""
+        return self.top if self.search.allow_float64 or _bits(self.units[unit]) <= 24 else KEEP
 
-    def _accumulator(self, unit: int) -> str:
+    def _accumulator(self, unit: int) -> Treatment:
         bits = max(_bits(site) for site in parts(self.units[unit]) if adds(site))
         if bits < 24 or not self.search.allow_float64:
-            return ADD_IN + "float32" if bits < 24 else self._widest(unit)
-        return ADD_IN + ("float64" if bits == 24 else PAIRS)
+            return adding_in("float32") if bits < 24 else self._widest(unit)
+        return adding_in("float64" if bits == 24 else PAIRS)
 
     def candidates(self) -> Iterator[Ways]:
         """Plans from the cheapest up; each is dearer, and leaves less to the estimates."""
@@ -103,20 +103,18 @@ class _Repair:
             lower(Mode.DOUBLE, lambda site: _bits(site, widest=False) <= 24)
         if search.goal.words > 2 and search.allow_float64:
             lower(Mode.PAIR, lambda site: True)
-        names = {
-            Mode.SINGLE: "float32",
-            Mode.DOUBLE: WIDTH_NAMES[1],
-            Mode.PAIR: WIDTH_NAMES[2],
-        }
+        lowered = {Mode.SINGLE: SINGLE, Mode.DOUBLE: in_float64(1), Mode.PAIR: in_float64(2)}
         changed = [unit for unit in every if modes[unit] != Mode.TRACED]
         sums = [unit for unit in changed if modes[unit] == Mode.SUM]
-        ways = {unit: names.get(Mode(modes[unit]), self._widest(unit)) for unit in changed}
+        ways = {unit: lowered.get(Mode(modes[unit]), self._widest(unit)) for unit in changed}
         yield (cheapest := ways | {unit: self._accumulator(unit) for unit in sums})
         unfused = self._unfused(experiments, modes, limit)
         yield unfused | cheapest
         widest = {unit: self._widest(unit) for unit in changed}
         yield (
-            unfused | widest | (dict.fromkeys(sums, ADD_IN + EXACT) if search.allow_float64 else {})
+            unfused
+            | widest
+            | (dict.fromkeys(sums, adding_in(EXACT)) if search.allow_float64 else {})
         )
         yield dict.fromkeys([*self.fusable[0], *self.fusable[1]], UNFUSED) | widest
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from lastbit._arithmetics.treatments import KEEP, Treatment
 from lastbit._audit.audit import require_number
 from lastbit._audit.calls import name_of
 from lastbit._interpreter.arguments import ArgumentSplitter
@@ -41,7 +42,7 @@ class Search:
                 raise ValueError(f"The samples do not all run the same computation: {fault}.")
         step("measuring the function as it is", 0.15)
         self.before = goal.score(goal.fun)
-        self._scores: dict[tuple[str, ...], Score] = {("",) * len(self.units): self.before}
+        self._scores: dict[tuple[Treatment, ...], Score] = {(KEEP,) * len(self.units): self.before}
 
     @property
     def is_late(self) -> bool:
@@ -100,9 +101,9 @@ class Search:
                 pending += halves(group)
         return chosen
 
-    def check(self, ways: Mapping[int, str]) -> Score:
+    def check(self, ways: Mapping[int, Treatment]) -> Score:
         """Compile the function with these ways, and measure it."""
-        key = tuple(ways.get(unit, "") for unit in range(len(self.units)))
+        key = tuple(ways.get(unit, KEEP) for unit in range(len(self.units)))
         if key not in self._scores:
             self.step("checking the plan", 0.85)
             arithmetic = arithmetic_of(self._computation.with_ways(key), self.allow_float64)
@@ -111,7 +112,7 @@ class Search:
             )
         return self._scores[key]
 
-    def plan(self, ways: Mapping[int, str], *notes: str) -> Plan:
+    def plan(self, ways: Mapping[int, Treatment], *notes: str) -> Plan:
         after, wish = self.check(ways), self.goal.wish
         if wish.metric:
             change = f"{self.before.metric:.3g} -> {after.metric:.3g}"
@@ -124,11 +125,11 @@ class Search:
             name_of(self.goal.fun),
             len(self.goal.samples),
             self.allow_float64,
-            self._computation.with_ways([ways.get(unit, "") for unit in range(len(self.units))]),
+            self._computation.with_ways([ways.get(unit, KEEP) for unit in range(len(self.units))]),
             (*notes, *[_OUT_OF_TIME] * self._was_cut),
         )
 
-    def failure(self, ways: Mapping[int, str], why: str) -> TargetNotReachedError:
+    def failure(self, ways: Mapping[int, Treatment], why: str) -> TargetNotReachedError:
         plan = self.plan(ways)
         shown = math.floor(100 * min(plan.digits, 99)) / 100  # rounding up could reach the target
         metric = self.goal.wish.metric

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from lastbit._arithmetics.accumulating import MATRIX_PRODUCTS
-from lastbit._arithmetics.planned import NARROW_TO, can_run_narrow
+from lastbit._arithmetics.treatments import can_run_narrow
 from lastbit._engine.kernels import Mode
 from lastbit._formats import precision
 from lastbit._formats.names import compute_dtype
@@ -19,6 +19,7 @@ from lastbit._tuning.plan import Plan
 from lastbit._tuning.search import Search, searching
 from lastbit._tuning.units import parts
 from lastbit._tuning.variants import neighbour, shuffled
+from lastbit._tuning.ways import narrowed_to
 
 # The share of the allowed error that products, and then all else, may use: other inputs need
 # the rest. Each later pair is for when the compiled function misses the estimate.
@@ -84,7 +85,7 @@ def _find(dtype: np.dtype, search: Search) -> Plan:
                 chosen += search.choose(
                     experiments, modes, group, lambda unit: {unit: Mode.NARROW}, limit
                 )
-            ways = dict.fromkeys(chosen, NARROW_TO + dtype.name)
+            ways = dict.fromkeys(chosen, narrowed_to(dtype))
             if search.check(ways).spare >= 0:
                 return search.plan(ways, _share(search, chosen, dtype))
     return search.plan({})

@@ -10,35 +10,30 @@ from typing import Any
 from jax.extend.core import jaxprs_in_params
 
 from lastbit import _compat
-from lastbit._arithmetics.planned import MARK
 from lastbit._interpreter.arithmetic import has_float_dtype
 from lastbit._interpreter.movement import IDENTITIES, moves
 from lastbit._interpreter.sites import Site, sites_of
 from lastbit._interpreter.walk import CALLBACKS, is_sampler
+from lastbit._tuning.ways import MARK
 
 Key = tuple[int, ...]
 
 _OPENED = frozenset({"jit", "closed_call", "remat2", "scan", "while", "cond", "shard_map"})
 _PASS_ON = IDENTITIES | CALLBACKS | {"optimization_barrier"}
-_LIBRARY = ("lax/", "nn/", "numpy/", "ops/", "random/", "scipy/")
 
 
 def _is_opened(site: Site) -> bool:
-    is_jax = site.name == "jit" and _compat.jax_source_file(site.equation).startswith(_LIBRARY)
-    return site.name in _OPENED and not is_jax
+    return site.name in _OPENED and not _compat.is_library_call(site.equation)
 
 
-def outline(jaxpr: Any, caller: Site | None = None) -> Iterator[Site]:
+def outline(jaxpr: Any) -> Iterator[Site]:
     """The sites outside any unit, and the units."""
-    for equation in jaxpr.eqns:
-        yield (site := Site(equation, caller))
-        for inner in jaxprs_in_params(equation.params) if _is_opened(site) else ():
-            yield from outline(inner, site)
+    return sites_of(jaxpr, opens=_is_opened)
 
 
 def parts(site: Site) -> list[Site]:
     """The primitives that make up a unit."""
-    inner = [s for jaxpr in jaxprs_in_params(site.params) for s in sites_of(jaxpr, site)]
+    inner = list(site.inner_sites())
     holds_body = site.name not in ("reduce", "reduce_window") and not site.name.startswith(
         "scatter"
     )

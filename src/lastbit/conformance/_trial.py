@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from lastbit import _compat
-from lastbit._arithmetics.reference import Reference, words_needed
+from lastbit._arithmetics.widened import Widened
 from lastbit._audit.calls import require_concrete
 from lastbit._engine.subject import Subject, compiled
 from lastbit._interpreter.arguments import ArgumentSplitter
@@ -17,7 +17,7 @@ from lastbit._interpreter.control import CONTROL
 from lastbit._interpreter.movement import IDENTITIES, MOVES
 from lastbit._interpreter.sites import sites_of
 from lastbit._reference.leaves import reference_terms
-from lastbit._reference.reference import ReferenceProgram, Result
+from lastbit._reference.reference import ReferenceProgram, Result, words_needed
 from lastbit._words import Words
 
 _DOES_NOT_COMPUTE = (
@@ -82,7 +82,7 @@ class Trial:
             truth = ReferenceProgram(subject, results).settle(arrays, elementwise=False)
             values, doubt = [words[0] for words in truth.references], truth.doubt
         else:
-            wide = Reference(words_needed(subject.jaxpr))
+            wide = Widened.reference(words_needed(subject.jaxpr))
             run = compiled(lambda *xs: subject.interpret(wide, list(map(wide.enter, xs))))
             values, doubt = run(*arrays), ""
         return [

@@ -104,14 +104,16 @@ class Survey:
         return (head, np.where(np.isfinite(head), total([x, step, -head]), 0))
 
     def _rounding_noise(self) -> list[np.ndarray]:
-        """For each output. The shaken run moves some 300 times as far as rounding does."""
+        """For each output. The perturbed run moves some 300 times as far as rounding does."""
         noise = [sizes_of(y) * 2.0 ** (3 - 53 * self._words) for y in self._centre]
         margin = 1 / 16 if self._words == 1 else 2.0**10
         for sign in (1, -1):
             near = [self._moved(x, sign * h) for x, h in zip(self._point, self._steps, strict=True)]
-            runs = [self._problem.primal(self._words, near, shaken) for shaken in (False, True)]
-            for i, (plain, shaken) in enumerate(zip(*runs, strict=True)):
-                noise[i] = np.maximum(noise[i], margin * sizes_of((distance(plain, shaken),)))
+            runs = [
+                self._problem.primal(self._words, near, perturbed) for perturbed in (False, True)
+            ]
+            for i, (plain, perturbed) in enumerate(zip(*runs, strict=True)):
+                noise[i] = np.maximum(noise[i], margin * sizes_of((distance(plain, perturbed),)))
         return noise
 
     def _search(self, leaf: int, elements: np.ndarray, unit: complex) -> Iterator[Slope]:

@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from lastbit._arithmetics.reference import words_needed
 from lastbit._audit.calls import require_concrete
 from lastbit._audit.limits import limits_of
 from lastbit._formats import is_complex, is_inexact, real_dtype
 from lastbit._formats.ulps import ulp
 from lastbit._interpreter.errors import UnsupportedPrimitiveError
 from lastbit._reference.leaves import widen
+from lastbit._reference.reference import words_needed
 from lastbit._transforms.number import DoubleDouble
 from lastbit.testing._differences import Problem, Slope, Survey
 from lastbit.testing._leaves import fail, is_whole

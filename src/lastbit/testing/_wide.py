@@ -12,8 +12,7 @@ import numpy as np
 
 from lastbit import _compat
 from lastbit._arithmetics.perturbed import Perturbed
-from lastbit._arithmetics.reference import Reference
-from lastbit._arithmetics.shaken import Shaken
+from lastbit._arithmetics.widened import Widened
 from lastbit._engine.subject import Subject, compiled
 from lastbit._formats import precision
 from lastbit._interpreter.arithmetic import Value, has_float_dtype
@@ -21,8 +20,8 @@ from lastbit._reference.leaves import Terms, widen
 from lastbit._words import Words
 
 
-@dataclass(frozen=True)
-class _OtherConstants(Reference):
+@dataclass(frozen=True, kw_only=True)
+class _OtherConstants(Widened):
     """Each constant that may have been rounded is off by a rounding, in a direction by `seed`."""
 
     seed: int
@@ -49,19 +48,19 @@ class WideFunction:
         self._programs: dict[tuple[int, int | None], Callable[..., Any]] = {}
 
     def __call__(
-        self, words: int, inputs: Sequence[Terms], shaken: bool = False, seed: int | None = None
+        self, words: int, inputs: Sequence[Terms], perturbed: bool = False, seed: int | None = None
     ) -> list[Terms]:
-        """`shaken` exaggerates the arithmetic's rounding, and a `seed` that of the constants."""
+        """`perturbed` exaggerates the arithmetic's rounding, and a `seed` that of the constants."""
         if (words, seed) not in self._programs:
             self._programs[words, seed] = compiled(functools.partial(self._interpret, words, seed))
-        results = self._programs[words, seed](np.bool_(shaken), self._constants, inputs)
+        results = self._programs[words, seed](np.bool_(perturbed), self._constants, inputs)
         return [widen(parts) for parts in results]
 
     def _interpret(
-        self, words: int, seed: int | None, shaken: Any, constants: Any, inputs: Any
+        self, words: int, seed: int | None, perturbed: Any, constants: Any, inputs: Any
     ) -> Any:
-        arithmetic: Reference = (Shaken if words == 1 else Perturbed)(words, shaken)
+        arithmetic: Widened = Perturbed.reference(words, on=perturbed)
         if seed is not None:
-            arithmetic = _OtherConstants(words, seed)
+            arithmetic = _OtherConstants.reference(words, seed=seed)
         operands = [*map(arithmetic.enter, constants), *(Words(list(x), words) for x in inputs)]
         return [tuple(x.parts) for x in self.subject.interpret(arithmetic, operands)]

@@ -31,7 +31,7 @@ def _nextafter(call: Call) -> Sequence[Value]:
     return [order.where(jnp.abs(tail.head) > 0, moved, step)]
 
 
-@rule("frexp()", "_frexp()")
+@rule("frexp()")
 def _frexp(call: Call) -> Sequence[Value] | None:
     formats = call.out_formats  # an unused result may have been pruned
     if len(call.operands) != 1 or not isinstance(call.operands[0], Words):

@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from lastbit._arithmetics.statistic import Statistic, statistic_p
 from lastbit._interpreter.arithmetic import Call, Rule, Value
-from lastbit._interpreter.sites import Site
+from lastbit._interpreter.mixing import Mixed
 from lastbit._interpreter.walk import TRANSFORMED
 from lastbit._reductions import moments, products, scans, sums
 from lastbit._reductions.over import Over
@@ -120,9 +120,6 @@ def stated_exact_rule(call: Call) -> Rule | None:
     """The rule of a sum that the program asks to be exact, which it is in any arithmetic."""
     if call.site.name not in EXACT_SUMS or not any(call.out_formats):
         return None
-    caller: Site | None = call.site.caller
-    is_exact = call.site.name == statistic_p.name
-    while caller and not is_exact:
-        is_exact = caller.name == TRANSFORMED and caller.params["arithmetic"].is_exact(call.site)
-        caller = caller.caller
-    return EXACT_SUMS[call.site.name] if is_exact else None
+    outer = (s.params["arithmetic"] for s in call.site.callers() if s.name == TRANSFORMED)
+    is_exact = any(isinstance(each, Mixed) and each.is_exact(call.site) for each in outer)
+    return EXACT_SUMS[call.site.name] if is_exact or call.site.name == statistic_p.name else None

@@ -6,11 +6,9 @@ stays as it is.
 """
 
 import inspect
-import itertools
 import math
 from collections.abc import Sequence
 from fractions import Fraction
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -18,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
 
+from lastbit import _compat
 from lastbit._arithmetics.rules import arithmetic  # noqa: F401  (its rules are wrapped here)
 from lastbit._arithmetics.rules.table import RULES, rule, stored, widened
 from lastbit._interpreter.arithmetic import Call, Value
@@ -32,34 +31,15 @@ def _root(x: Fraction) -> Fraction:
 
 
 _ROOT_PI = _root(PI)
-_JAX = str(Path(jax.__file__).parent)
-_JIT_BOUNDARY = "reraise_with_filtered_traceback"  # all that shows of an inlined function
-_DIFFERENTIATES = frozenset({"_pjit_jvp", "_pjit_linearize"})
-_OF_INLINED_FUNCTIONS = (1 / LN10, PI / 180, 180 / PI, Fraction(1, 3))
-_BY_FUNCTION: dict[str, Sequence[Fraction]] = {
-    **dict.fromkeys(["erf", "erfc"], (2 / _ROOT_PI, -2 / _ROOT_PI)),
-    "cbrt": (Fraction(1, 3),),
-    "erf_inv": (_ROOT_PI / 2,),
-    "_ndtr": (_root(Fraction(1, 2)),),
-    **dict.fromkeys(["radians", "degrees"], _OF_INLINED_FUNCTIONS),
-    **dict.fromkeys(["sinc", "sinpi", "cospi", "tanpi"], (PI, -PI)),
-    **dict.fromkeys(["asinpi", "acospi", "atanpi", "atan2pi"], (1 / PI, -1 / PI, PI)),
-    **dict.fromkeys(["exp2m1", "log2p1", "logaddexp2", "_logaddexp2_jvp"], (LN2, 1 / LN2)),
-    # In JAX 0.10, the derivatives of log_ndtr and of erfcx, whose rule is a lambda.
-    "_norm_logpdf": (LN_SQRT_2PI,),
-    "<lambda>": (2 / _ROOT_PI,),
-}
+_CONSTANTS = {
+    "1/3": Fraction(1, 3), "sqrt 1/2": _root(Fraction(1, 2)), "ln sqrt 2pi": LN_SQRT_2PI,
+    "ln 2": LN2, "1/ln 2": 1 / LN2, "1/ln 10": 1 / LN10,
+    "pi": PI, "-pi": -PI, "1/pi": 1 / PI, "-1/pi": -1 / PI, "pi/180": PI / 180, "180/pi": 180 / PI,
+    "2/sqrt pi": 2 / _ROOT_PI, "-2/sqrt pi": -2 / _ROOT_PI, "sqrt pi/2": _ROOT_PI / 2,
+}  # fmt: skip
 _product, _difference, _polynomial = (RULES[name, False] for name in ("mul", "sub", "polynomial"))
 # Traced under a rule, the jitted one would enter JAX's cache with the tracebacks of the site.
 _plain_sinc = inspect.unwrap(jnp.sinc)
-
-
-def callers_of(call: Call) -> list[str]:
-    """JAX's functions between the user's code and this site, innermost first."""
-    traceback = call.site.equation.source_info.traceback
-    frames = traceback.frames if traceback else []
-    inside = itertools.takewhile(lambda frame: frame.file_name.startswith(_JAX), frames)
-    return [frame.function_name.rpartition(".")[2] for frame in inside]
 
 
 def restored(atom: Any, call: Call) -> Fraction | None:
@@ -68,12 +48,7 @@ def restored(atom: Any, call: Call) -> Fraction | None:
         return None
     dtype = aval.dtype
     value = np.asarray(atom.val).astype(dtype)
-    callers = callers_of(call)
-    known = [exact for name in callers for exact in _BY_FUNCTION.get(name, ())]
-    if callers[-1:] == [_JIT_BOUNDARY]:
-        known += _OF_INLINED_FUNCTIONS
-    if callers[-2:] == [_JIT_BOUNDARY, "__call__"] and _DIFFERENTIATES.intersection(callers):
-        known.append(LN2)  # JAX 0.12's logaddexp2 is a ufunc, and shows as any other does
+    known = (_CONSTANTS[name] for name in _compat.possible_constants(call.site.equation))
     return next((exact for exact in known if np.asarray(float(exact)).astype(dtype) == value), None)
 
 
@@ -102,7 +77,7 @@ def _sinc_body(aval: Any) -> Any:
 @rule("polynomial")
 def _sinc_polynomial(call: Call) -> Sequence[Value] | None:
     """JAX 0.12's sinc cuts off the series of (sinc(r) - 1) / r² in r² to suit the dtype."""
-    if "sinc" not in callers_of(call):
+    if not _compat.is_in_sinc(call.site.equation):
         return _polynomial(call)
     (whole,) = (
         e for e in _sinc_body(call.site.in_avals[0]).eqns if e.primitive.name == call.site.name

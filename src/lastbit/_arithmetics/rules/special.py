@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 from jax import lax
-from jax.extend.core import Literal
 
 from lastbit import _compat
 from lastbit._arithmetics.rules.table import elementwise, rule, stored, widened
 from lastbit._formats import FLOAT64
 from lastbit._interpreter.arithmetic import Call, Value
+from lastbit._interpreter.sites import Site, propagate
 from lastbit._words import Words, special
 from lastbit._words.special import normal
 
@@ -58,24 +58,19 @@ def _follow_axes(jaxpr: Any, inputs: Sequence[Axes]) -> list[Axes]:
 
     vmap leaves the broadcasts and transposes that align the operands inside the call.
     """
-    known = dict(zip(jaxpr.invars, inputs, strict=True))
 
-    def read(atom: Any) -> Axes:
-        return {} if isinstance(atom, Literal) else known.get(atom, {})
-
-    for equation in jaxpr.eqns:
-        name, params = equation.primitive.name, equation.params
-        operands = [read(atom) for atom in equation.invars]
-        if name in ("jit", "custom_jvp_call"):
+    def through(site: Site, operands: list[Axes]) -> list[Axes]:
+        params = site.params
+        if site.name in ("jit", "custom_jvp_call"):
             body = _compat.closed(params.get("jaxpr") or params["call_jaxpr"]).jaxpr
-            known.update(zip(equation.outvars, _follow_axes(body, operands), strict=True))
-            continue
+            return _follow_axes(body, operands)
         merged = {i: axes for operand in operands for i, axes in operand.items()}
-        if name in ("broadcast_in_dim", "transpose"):
+        if site.name in ("broadcast_in_dim", "transpose"):
             moves = params.get("broadcast_dimensions", np.argsort(params.get("permutation", ())))
             merged = {i: tuple(int(moves[axis]) for axis in axes) for i, axes in merged.items()}
-        known.update(dict.fromkeys(equation.outvars, merged))
-    return [read(atom) for atom in jaxpr.outvars]
+        return [merged] * len(site.out_avals)
+
+    return propagate(jaxpr, inputs, through, {})
 
 
 def _aligned(x: Words, axes: Sequence[int], shape: tuple[int, ...]) -> Words:
@@ -105,23 +100,22 @@ def _recipe(
     return stored(call, results[: len(site.out_avals)] if isinstance(results, tuple) else results)
 
 
-# By JAX's name for the function: the kernel, and its number of operands.
+# The kernel and its number of operands, for each function that JAX fits to a dtype.
 _CUSTOM_JVP_RECIPES: dict[str, tuple[Callable[..., Any], int]] = {
-    "log_ndtr": (special.log_ndtr, 1),  # JAX 0.10
-    "_erfcx": (special.erfcx, 1),
-    "_erfcx_grad": (lambda x, _: normal.erfcx_slope(x), 2),  # from here on, JAX 0.12
-    "_ndtr": (special.ndtr, 1),
-    "_log_ndtr": (special.log_ndtr, 1),
-    "_log_ndtr_grad_and_shift": (normal.log_ndtr_slope, 1),
-    "_ndtri": (special.ndtri, 1),
-    "_ndtri_grad": (normal.ndtri_slope, 2),
-    "_erfcinv": (special.erfcinv, 1),
-    "_erfcinv_grad": (normal.erfcinv_slope, 2),
-    "erf_inv_jvp_scale": (normal.erf_inv_slope, 2),
-    "exp_neg_sq": (normal.gaussian, 1),
-    "exp_neg_half_sq": (partial(normal.gaussian, rate=-0.5), 1),
-    "gamma_real": (special.gamma, 1),
+    "erfcx": (special.erfcx, 1),
+    "erfcx slope": (lambda x, _: normal.erfcx_slope(x), 2),
+    "ndtr": (special.ndtr, 1),
+    "log_ndtr": (special.log_ndtr, 1),
+    "log_ndtr slope": (normal.log_ndtr_slope, 1),
+    "ndtri": (special.ndtri, 1),
+    "ndtri slope": (normal.ndtri_slope, 2),
+    "erfcinv": (special.erfcinv, 1),
+    "erfcinv slope": (normal.erfcinv_slope, 2),
+    "erf_inv slope": (normal.erf_inv_slope, 2),
+    "exp(-x²)": (normal.gaussian, 1),
+    "exp(-x²/2)": (partial(normal.gaussian, rate=-0.5), 1),
+    "gamma": (special.gamma, 1),
 }
 for _name, (_kernel, _arity) in _CUSTOM_JVP_RECIPES.items():
-    rule(f"{_name}()")(partial(_recipe, _kernel, _arity, "custom_jvp_call"))
-rule("_betaln()")(partial(_recipe, special.betaln, 2, "jit"))
+    rule(f"fitted {_name}()")(partial(_recipe, _kernel, _arity, "custom_jvp_call"))
+rule("fitted betaln()")(partial(_recipe, special.betaln, 2, "jit"))

@@ -9,7 +9,7 @@ from lastbit._audit.blame.loops import Growth
 from lastbit._audit.blame.places import CASTS
 from lastbit._audit.blame.suspects import ADDITIONS, MULTIPLICATIONS, Suspect
 from lastbit._engine.backward.observation import GAIN
-from lastbit._engine.blocks import callers, is_input
+from lastbit._engine.blocks import is_input
 from lastbit._engine.dataflow import spread
 from lastbit._interpreter.arithmetic import has_float_dtype
 from lastbit._reference.reference import FIND_A_BASIS
@@ -196,7 +196,7 @@ class Lineup:
 
     def _is_state(self, suspect: Suspect) -> bool:
         """Whether a running sum feeds its own increments, as an integrator's does."""
-        if any(site.name in ("scan", "while") for site in callers(suspect.site)):
+        if any(site.name in ("scan", "while") for site in suspect.site.callers()):
             downstream = {suspect.number, *self._flow.downstream([suspect.number])}
             return all(sources & downstream for sources in suspect.sources)
         first, second = suspect.sources

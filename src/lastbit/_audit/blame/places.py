@@ -10,11 +10,12 @@ from lastbit._arithmetics.accumulating import MATRIX_PRODUCTS
 from lastbit._arithmetics.rules.casts import CAST_NAME
 from lastbit._audit.blame.scopes import is_module_frame, scopes_of, shared_depth
 from lastbit._audit.locations import locate, location_of
-from lastbit._engine.blocks import Node, callers
+from lastbit._engine.blocks import Node
 from lastbit._engine.kernels import own_arithmetic
 from lastbit._engine.subject import Subject
 from lastbit._formats import FLOAT32, FLOAT64, precision, real_dtype
 from lastbit._interpreter.arithmetic import has_float_dtype
+from lastbit._interpreter.mixing import narrow_dtype
 from lastbit._interpreter.sites import Site, is_library_file, work
 from lastbit._interpreter.walk import TRANSFORMED
 from lastbit._report.findings import Location
@@ -34,7 +35,7 @@ class _Frame(NamedTuple):
 def dtype_of(site: Site) -> np.dtype:
     """The real dtype that `site` rounds to, under any policy or plan around it."""
     own = own_arithmetic(site)
-    if (narrow := own.narrow_dtype(site)) is not None:
+    if (narrow := narrow_dtype(own, site)) is not None:
         return narrow
     floats = (aval.dtype for aval in site.out_avals + site.in_avals if has_float_dtype(aval))
     return own.format(real_dtype(next(floats, FLOAT32))).dtype
@@ -45,7 +46,7 @@ def working_dtype(nodes: list[Node]) -> np.dtype:
     done: dict[np.dtype, float] = defaultdict(float)
     for node in nodes:
         site, dtype = node.site, dtype_of(node.site)
-        if site.name in MATRIX_PRODUCTS and not any(s.name == TRANSFORMED for s in callers(site)):
+        if site.name in MATRIX_PRODUCTS and not any(s.name == TRANSFORMED for s in site.callers()):
             # A product with narrow factors and a wide result is narrow work.
             factors = [real_dtype(a.dtype) for a in site.in_avals if has_float_dtype(a)]
             dtype = max(factors, key=lambda d: d.itemsize, default=dtype)

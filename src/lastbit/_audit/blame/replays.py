@@ -59,12 +59,7 @@ def contraction(case: Case, found: Attribution, lineup: Lineup) -> Culprit:
     sums = [n for n, name in enumerate(names) if name in ADDITIONS]
     observed, ways = min(found.compiled.largest, 1.0), (Mode.FUSED_PRODUCT, Mode.FUSED_SUM)
     fused_modes = dict.fromkeys(MULTIPLICATIONS, ways[0]) | dict.fromkeys(ADDITIONS, ways[1])
-    choices = tuple(
-        frozenset(
-            {Mode.TRACED, *ways[:1] * (name in MULTIPLICATIONS), *ways[1:] * (name in ADDITIONS)}
-        )
-        for name in names
-    )
+    choices = tuple(frozenset({Mode.TRACED, fused_modes.get(name, Mode.TRACED)}) for name in names)
 
     def error(groups: Sequence[Sequence[int]], side: int) -> float:
         modes = np.full(len(names), Mode.TRACED, np.int8)

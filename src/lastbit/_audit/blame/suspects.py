@@ -14,6 +14,7 @@ from lastbit._engine.backward.observation import GAIN, Observation, Run, Sample
 from lastbit._engine.kernels import own_arithmetic
 from lastbit._engine.subject import wide_context
 from lastbit._formats import FLOAT64, precision
+from lastbit._interpreter.mixing import narrow_dtype
 from lastbit._interpreter.sites import Site
 
 ADDITIONS = frozenset({"add", "sub", "add_any"})
@@ -98,7 +99,7 @@ class Suspect:
             return True
         if self.site.name not in CASTS or self.kind != "narrowing cast":
             return False
-        return not any(f.file_name.endswith("reductions.py") for f in self.site.all_frames())
+        return not any(map(_compat.is_in_a_reduction, self.site.all_frames()))
 
     @property
     def has_literal(self) -> bool:
@@ -139,7 +140,7 @@ class Suspect:
                 return (
                     "overflow" if abs(result.accurate) > float(info.max) or inside_a_sum else "nan"
                 )
-        if own_arithmetic(self.site).narrow_dtype(self.site) is not None and name in SUMS:
+        if narrow_dtype(own_arithmetic(self.site), self.site) is not None and name in SUMS:
             return "narrowing cast"
         if grows and self.error_after > 4 * self.unit:
             values = (result, *self.operands) if name not in SUMS | ADDITIONS else ()

@@ -72,13 +72,9 @@ def _transform_name(fun: Any) -> str | None:
     """The transform that made `fun`, which has taken the name of what it wraps."""
     if fun.__globals__.get("__name__") == "lastbit._transforms.staging":
         return "doubledouble"
-    if not fun.__globals__.get("__name__", "").startswith("jax."):
-        return None
-    maker = fun.__code__.co_qualname.partition(".")[0].lstrip("_")
-    if maker == "api_boundary":  # JAX's traceback filter, round the function that we want
-        inner = inspect.getclosurevars(fun).nonlocals.get("fun")
-        direct = inspect.isfunction(inner) and inner is not getattr(fun, "__wrapped__", None)
-        return _transform_name(inner) if direct else None
+    from lastbit._compat import transform_of  # the script has imported JAX by now
+
+    maker = transform_of(fun)
     return maker if maker in _TRANSFORMS else None
 
 

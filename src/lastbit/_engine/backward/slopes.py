@@ -13,8 +13,8 @@ import jax.numpy as jnp
 
 from lastbit import _compat
 from lastbit._arithmetics.native import is_float_cast, run_in, runs_natively
-from lastbit._arithmetics.reference import Reference
 from lastbit._arithmetics.rules.casts import CAST_NAME
+from lastbit._arithmetics.widened import Widened
 from lastbit._engine.arrays import anywhere
 from lastbit._engine.cache import Kernel, cached
 from lastbit._engine.kernels import call_of
@@ -62,12 +62,12 @@ def _in_float64(kernel: Kernel) -> Callable[..., list[Any]] | None:
         return lambda x, *_: [(x if is_complex(dtype) else x.real).astype(dtype)]
     if movement.moves(site):
         return call_of(kernel, [], Plain()).bind
-    if not runs_natively(call_of(kernel, [], Reference(1))):
+    if not runs_natively(call_of(kernel, [], Widened.reference(1))):
         return None
 
     def native(*arrays: Any) -> list[Any]:
         operands = [Words([x], 1) if has_float_dtype(x) else x for x in arrays]
-        results = run_in(call_of(kernel, operands, Reference(1)), operands, wide_dtype)
+        results = run_in(call_of(kernel, operands, Widened.reference(1)), operands, wide_dtype)
         return [x.head if isinstance(x, Words) else x for x in results]
 
     return native

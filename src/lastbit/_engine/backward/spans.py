@@ -65,7 +65,9 @@ class _Compiled(Reversal):
         self._terms.append(([(number, column)], terms.ravel()))
 
     def _note_table(self, node: Node, table: Any) -> None:
-        self._terms.append(([(n, c) for n in node.inner_sites for c in range(3)], table.ravel()))
+        if node.inner_sites:
+            cells = [(n, column) for n in node.inner_sites for column in range(3)]
+            self._terms.append((cells, table.ravel()))
 
     def is_one_site(self, node: Node, trail: Any) -> bool:
         return bool(node.kernel.devices and (node.branches or (node.loop and node.loop.test)))

@@ -1,0 +1,155 @@
+"""What a policy, a plan or a stated accumulator can do to one site."""
+
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from lastbit import _compat
+from lastbit._arithmetics.accumulating import EXACT, MATRIX_PRODUCTS, PAIRS, accumulated
+from lastbit._arithmetics.native import run_in
+from lastbit._arithmetics.rules.exact_sums import EXACT_SUMS
+from lastbit._arithmetics.widened import Widened
+from lastbit._formats import FLOAT32, FLOAT64, is_complex, precision, real_dtype
+from lastbit._formats.names import at_least
+from lastbit._interpreter.arithmetic import Arithmetic, Call, Value, has_float_dtype
+from lastbit._interpreter.errors import UnsupportedPrimitiveError
+from lastbit._interpreter.plain import Plain
+from lastbit._interpreter.sites import Site
+from lastbit._words import Format, Words
+from lastbit._words.convert import convert, working_format
+from lastbit._words.error_free import exponent, power_of_two
+
+# These sums have no exact rule: their few terms, or their running total, are held wider.
+HELD_WIDE = frozenset({"add_any", "select_and_scatter_add"})
+_KEEP_THEIR_DTYPE = frozenset(
+    {"bitcast_convert_type", "convert_element_type", "nextafter", "reduce_precision", "select_n"}
+)
+
+
+class Action(enum.Enum):
+    KEEP = enum.auto()
+    WIDEN = enum.auto()  # run in the arithmetic `wide`
+    ADD = enum.auto()  # add in the `accumulator`
+    NARROW = enum.auto()  # cast the operands to `dtype`; a product adds in float32 or `accumulator`
+    UNFUSE = enum.auto()  # round the result, so that no FMA can take it unrounded
+
+
+@dataclass(frozen=True)
+class Treatment:
+    action: Action
+    wide: Any = None
+    accumulator: Any = None  # "exact", "doubledouble" or the name of a dtype
+    dtype: Any = None
+
+
+KEEP = Treatment(Action.KEEP)
+
+
+def adding_in(accumulator: str | None) -> Treatment:
+    return Treatment(Action.ADD, accumulator=accumulator) if accumulator else KEEP
+
+
+def adds(site: Site) -> bool:
+    return site.name in EXACT_SUMS and has_float_dtype(site.out_avals[0])
+
+
+def can_narrow_product(site: Site, dtype: np.dtype) -> bool:
+    """Whether `site` is a real product with a wider factor, that does not ask for all its bits."""
+    avals = site.in_avals + site.out_avals
+    if site.name not in MATRIX_PRODUCTS or not all(
+        has_float_dtype(a) and not is_complex(a.dtype) for a in avals
+    ):
+        return False
+    asked = site.params["precision"]
+    if asked is not None and not (isinstance(asked, tuple) and lax.Precision.HIGHEST not in asked):
+        return False
+    return any(aval.dtype.itemsize > dtype.itemsize for aval in site.in_avals)
+
+
+def can_run_narrow(site: Site, dtype: np.dtype) -> bool:
+    """Products, and above 8 bits elementwise arithmetic too. Sums never do."""
+    if site.name in MATRIX_PRODUCTS:
+        return can_narrow_product(site, dtype)
+    floats = [aval.dtype for aval in site.in_avals + site.out_avals if has_float_dtype(aval)]
+    is_arithmetic = _compat.is_elementwise(site.equation) and site.name not in _KEEP_THEIR_DTYPE
+    is_wider = all(not is_complex(d) and d.itemsize > dtype.itemsize for d in floats)
+    return is_arithmetic and is_wider and dtype.itemsize > 1 and has_float_dtype(site.out_avals[0])
+
+
+def widens(accumulator: str, dtype: np.dtype) -> str | None:
+    """The accumulator for a result of `dtype`, if it is wider than that."""
+    if accumulator in (EXACT, PAIRS):
+        return accumulator
+    wide = at_least(real_dtype(dtype), jnp.dtype(accumulator))
+    return wide.name if wide != real_dtype(dtype) else None
+
+
+def scaled_to(x: Array, dtype: np.dtype) -> tuple[Array, Array]:
+    """`x` over a power of two that brings its largest finite element to the top of `dtype`."""
+    x = x.astype(at_least(x.dtype, FLOAT32))
+    largest = jnp.max(jnp.where(jnp.isfinite(x), jnp.abs(x), 0), initial=0)
+    top, limit = float(jnp.finfo(dtype).max), -jnp.finfo(x.dtype).minexp
+    shift = jnp.clip(exponent(largest) - int(np.log2(top)), -limit, limit - 1)
+    shift += largest * power_of_two(-shift, x.dtype) > top
+    return (x * power_of_two(-shift, x.dtype)).astype(dtype), shift
+
+
+def _narrow_product(call: Call, dtype: np.dtype, accumulator: str | None) -> Words:
+    """A product of factors cast to `dtype`, added in float32 or the `accumulator`."""
+    heads = [x.head for x in call.operands]
+    shifts: list[Array] = []
+    if dtype.itemsize == 1:
+        heads, shifts = map(list, zip(*(scaled_to(x, dtype) for x in heads), strict=True))  # type: ignore[assignment]
+    factors = [convert(Words([x], 1), Format(dtype, 1)) for x in heads]
+    (result,) = accumulated(accumulator or FLOAT32.name, call.under(Widened(FLOAT32), factors))
+    if not shifts:
+        return result
+    # In halves, so that neither the scale nor a step leaves the range needlessly.
+    whole, limit = shifts[0].astype(int) + shifts[1], -jnp.finfo(result.dtype).minexp
+    a, b = (
+        power_of_two(jnp.clip(n, -limit, limit), result.dtype)
+        for n in (whole // 2, whole - whole // 2)
+    )
+    return Words([lax.optimization_barrier(result.head * a) * b], 1)
+
+
+def _held_wide(call: Call, accumulator: str) -> Sequence[Value]:
+    dtype = call.site.out_avals[0].dtype
+    if accumulator == PAIRS:
+        wide = Widened(working_format(Format(real_dtype(dtype), 2)).dtype, 2)
+    elif accumulator == EXACT:
+        wide = Widened(FLOAT64, 1 + (precision(dtype) > 24))
+    else:
+        wide = Widened(jnp.dtype(accumulator))
+    if call.site.name != "add_any":
+        wide = Widened(FLOAT64 if wide.words > 1 else wide.floor)
+    inner = call.under(wide, [convert(x, wide.format(dtype)) for x in call.operands])
+    return wide.rule(inner, None)(inner)  # type: ignore[misc, return-value]
+
+
+def treated(treatment: Treatment, call: Call) -> Sequence[Value]:
+    """The results of a site that adds wider, runs narrower, or stays unfused."""
+    name, accumulator, dtype = call.site.name, treatment.accumulator, treatment.dtype
+    if treatment.action is Action.UNFUSE:
+        results = call.run_as_traced()
+        return [Arithmetic.enter(Plain(), x.head) if isinstance(x, Words) else x for x in results]
+    if treatment.action is Action.NARROW and name in MATRIX_PRODUCTS:
+        return [convert(_narrow_product(call, dtype, accumulator), call.out_formats[0])]
+    if treatment.action is Action.NARROW:
+        narrow = [
+            convert(x, Format(dtype, 1)) if isinstance(x, Words) else x for x in call.operands
+        ]
+        return run_in(call, narrow, lambda _: dtype)
+    if name in HELD_WIDE:
+        return _held_wide(call, accumulator)
+    if name not in EXACT_SUMS and accumulator in (EXACT, PAIRS):
+        raise UnsupportedPrimitiveError(
+            f"{call.site} has no rule for accumulate={accumulator!r}.\n"
+            'Use accumulate="float64", or keep it out of the policy\'s scope.'
+        )
+    return accumulated(accumulator, call)
