@@ -114,7 +114,7 @@ def test_a_report_names_the_device_that_ran_it():
 
 
 def test_a_report_stored_without_its_devices_opens():
-    text = (Path(__file__).parent / "report_version_1.json").read_text("utf-8")
+    text = (Path(__file__).parents[1] / "report" / "report_version_1.json").read_text("utf-8")
     assert "devices" not in json.loads(text)
     report = lb.Report.from_json(text)
     assert (report.platform, report.devices, report.process_index) == (None, (), None)

@@ -49,7 +49,7 @@ def test_a_stored_version_1_baseline_opens():
     [
         ({"format": "lastbit.report"}, "not a baseline"),
         ({"version": 2}, "format version 2"),
-        ({"results": [{}]}, r"damaged: baseline.results\[0\] lacks 'case'"),
+        ({"results": [{}]}, r"damaged: baseline.results\[0\] is wrong .* field `case`"),
     ],
 )
 def test_bad_baselines(tmp_path, change, message):

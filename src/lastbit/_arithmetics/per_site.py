@@ -110,10 +110,10 @@ class PerSite(Mixed):
         site, treatment = call.site, self.treatment(call.site)
         if wide := treatment.wide:
             return wide.rule(call.under(wide, call.operands), function)
-        if self.base == Plain() and site.name != TRANSFORMED and self._expands(site):
-            return None
         if treatment != KEEP and not function:
             return functools.partial(treated, treatment)
+        if self.base == Plain() and site.name != TRANSFORMED and self._expands(site):
+            return None
         return self.base.rule(call, function)
 
     def unsupported(self, call: Call) -> Sequence[Value]:

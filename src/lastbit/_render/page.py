@@ -1,15 +1,19 @@
 """Reports as HTML, with no script and nothing to fetch."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jinja2
 from markupsafe import Markup
 
 from lastbit._render import excerpts, layers, phrases
-from lastbit._report.report import ReportData
 from lastbit._text import printable
+
+if TYPE_CHECKING:
+    from lastbit._report.report import ReportData
 
 _MOST_LOOPS, _MOST_SCOPES = 4, 150
 

@@ -1,15 +1,20 @@
 """The words and figures that the terminal and the page share."""
 
+from __future__ import annotations
+
 import bisect
 import keyword
 import math
 import re
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from lastbit._render.excerpts import file_name, place, place_and_function, shown
 from lastbit._render.layers import layers_of
 from lastbit._report.findings import Element, Finding
-from lastbit._report.report import Output, ReportData, SweepRow
+
+if TYPE_CHECKING:
+    from lastbit._report.report import Output, ReportData, SweepRow
 
 OUTPUT_COLUMNS = ("dtype", "digits", "elementwise", "abs error", "rel error", "ulps")
 SWEEP_COLUMNS = (

@@ -1,7 +1,10 @@
 """Reports for a terminal."""
 
+from __future__ import annotations
+
 import textwrap
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from rich.cells import cell_len
 
@@ -10,8 +13,10 @@ from lastbit._render.excerpts import SourceLine, Sources, excerpt, place_and_fun
 from lastbit._render.styled import Styled
 from lastbit._render.tables import table
 from lastbit._report.findings import Finding
-from lastbit._report.report import ReportData, SweepRow
 from lastbit._text import printable
+
+if TYPE_CHECKING:
+    from lastbit._report.report import ReportData, SweepRow
 
 ALARM = "bold red"
 _COLOURS = {"good": "bold green", "fair": "bold yellow", "poor": ALARM}

@@ -1,13 +1,17 @@
 """The JSON format of a report. A later release may add keys, and must read all of these."""
 
+from __future__ import annotations
+
 import json
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from lastbit._report.findings import Diagnosis, Placement
-from lastbit._report.report import Output, ReportData
 
-R = TypeVar("R", bound=ReportData)
+if TYPE_CHECKING:  # it loads NumPy, before a script under `lastbit run` has set it up
+    from lastbit._report.report import ReportData
+
+R = TypeVar("R", bound="ReportData")
 
 VERSION = 1
 _REPORT, _COLLECTION = "lastbit.report", "lastbit.reports"
@@ -45,6 +49,7 @@ def collection(entries: Sequence[dict[str, Any]]) -> dict[str, Any]:
 
 def load(cls: type[R], text: str | bytes) -> R:
     from lastbit._report import records, stored_values
+    from lastbit._report.report import Output
 
     data = parse(text, "report")
     if data.get("format") == _COLLECTION:
