@@ -261,7 +261,10 @@ def test_the_compilations_do_not_grow_with_the_sites():
         (lambda: lb.tune(spread, to="bf16", digits=1), "choices"),
         (lambda: lb.Plan.from_json("{"), "not JSON"),
         (lambda: lb.Plan.from_json('{"format": "lastbit.plan", "version": 9}'), "Upgrade"),
-        (lambda: lb.Plan.from_json('{"format": "lastbit.plan", "version": 1}'), "missing required field `digits`"),
+        (
+            lambda: lb.Plan.from_json('{"format": "lastbit.plan", "version": 1}'),
+            "missing required field `digits`",
+        ),
     ],
 )
 def test_bad_input_is_named(call, message):

@@ -10,6 +10,7 @@ from lastbit import _compat
 from lastbit._arithmetics.rules.casts import CAST_NAME
 from lastbit._arithmetics.rules.exact_sums import stated_exact_rule
 from lastbit._arithmetics.rules.jax_constants import restored
+from lastbit._arithmetics.rules.reductions import dot_general
 from lastbit._arithmetics.rules.table import RULES, as_floats, stored, widened
 from lastbit._formats import FLOAT64, is_complex, real_dtype
 from lastbit._interpreter.arithmetic import Call, Rule, Value, has_float_dtype
@@ -86,7 +87,7 @@ def pair_rule(call: Call, function: str | None) -> Rule | None:
     if _needs_float64(call, on_complex):
         return None
     if name == "dot_general":
-        return _dot_general
+        return functools.partial(dot_general, products.matmul)
     if name == "mul" and not on_complex:
         return _mul
     if name in _KERNELS and not on_complex:
@@ -131,10 +132,3 @@ def _mul(call: Call) -> Sequence[Value]:
                 result = order.where(is_whole, whole, result)
             return stored(call, result)
     return stored(call, operands[0] * operands[1])
-
-
-def _dot_general(call: Call) -> Sequence[Value] | None:
-    if call.out_formats[0] is None:
-        return None
-    a, b = as_floats(call)
-    return stored(call, products.contract(a, b, call.params["dimension_numbers"]))

@@ -30,41 +30,41 @@ def _finite(option: typer.CallbackParam, value: float | None) -> float | None:
     return value
 
 
+def _option(metavar: str, help: str, **limits: Any) -> Any:
+    return typer.Option(metavar=metavar, help=help, **limits)
+
+
+def _number(metavar: str, help: str) -> Any:
+    return _option(metavar, help, callback=_finite)
+
+
+Several = list[str] | None
 MinDigits = Annotated[
-    float | None,
-    typer.Option(
-        metavar="D", callback=_finite, help="Exit with 1 if a result has fewer correct digits."
-    ),
+    float | None, _number("D", "Exit with 1 if a result has fewer correct digits.")
 ]
 MaxBytes = Annotated[
-    int | None,
-    typer.Option(metavar="N", min=1, help="Refuse an audit that would need more memory."),
+    int | None, _option("N", "Refuse an audit that would need more memory.", min=1)
 ]
-Json = Annotated[str | None, typer.Option(metavar="FILE", help="Save the report as JSON.")]
-Html = Annotated[str | None, typer.Option(metavar="FILE", help="Save the report as a web page.")]
+Json = Annotated[str | None, _option("FILE", "Save the report as JSON.")]
+Html = Annotated[str | None, _option("FILE", "Save the report as a web page.")]
+PlanJson = Annotated[str | None, _option("FILE", "Save the plan as JSON, to apply later.")]
+PlanHtml = Annotated[str | None, _option("FILE", "Save the plan as a web page.")]
 Inputs = Annotated[
-    list[str] | None,
-    typer.Argument(metavar="INPUT", help=".npy files in order, .npz files by name."),
+    Several, typer.Argument(metavar="INPUT", help=".npy files in order, .npz files by name.")
 ]
-Dtype = Annotated[
-    str | None, typer.Option(metavar="NAME", help="Convert float inputs to this dtype.")
+Samples = Annotated[
+    Several, _option("FILES", "The inputs of a further call, with commas between. Repeatable.")
 ]
+Dtype = Annotated[str | None, _option("NAME", "Convert float inputs to this dtype.")]
 Metric = Annotated[
-    str | None,
-    typer.Option(metavar="NAME", help="kl, top1, rms, or FILE.py:FUNCTION of (value, reference)."),
+    str | None, _option("NAME", "kl, top1, rms, or FILE.py:FUNCTION of (value, reference).")
 ]
 Outputs = Annotated[
-    list[str] | None,
-    typer.Option(metavar="PATH", help="Judge only this part of the result, such as 0.logits."),
+    Several, _option("PATH", "Judge only this part of the result, such as 0.logits.")
 ]
-AuditSeconds = Annotated[
-    float | None,
-    typer.Option(metavar="S", callback=_finite, help="End an audit then, with what is known."),
-]
-Tolerance = Annotated[
-    float | None,
-    typer.Option(metavar="T", callback=_finite, help="The most that --metric may be."),
-]
+AuditSeconds = Annotated[float | None, _number("S", "End an audit then, with what is known.")]
+Seconds = Annotated[float | None, _number("S", "Stop then, with the best plan so far.")]
+Tolerance = Annotated[float | None, _number("T", "The most that --metric may be.")]
 Elementwise = Annotated[
     bool, typer.Option("--elementwise", help="Judge each element by its own size.")
 ]
@@ -74,12 +74,9 @@ Elementwise = Annotated[
 @app.command(context_settings={"allow_interspersed_args": False})
 def run(
     script: Annotated[str, typer.Argument(metavar="SCRIPT", help="A Python file.")],
-    args: Annotated[
-        list[str] | None, typer.Argument(metavar="ARGS", help="The script's arguments.")
-    ] = None,
+    args: Annotated[Several, typer.Argument(metavar="ARGS", help="The script's arguments.")] = None,
     every: Annotated[
-        int | None,
-        typer.Option(metavar="N", min=1, help="Audit every Nth call too, after the first."),
+        int | None, _option("N", "Audit every Nth call too, after the first.", min=1)
     ] = None,
     seconds: AuditSeconds = None,
     min_digits: MinDigits = None,
@@ -88,7 +85,7 @@ def run(
     html: Html = None,
 ) -> None:
     """Run a script, then report the error of its jitted functions."""
-    files = Destinations(json, html, [script])
+    files = Destinations([script], json=json, html=html)
     sys.exit(run_script(script, args or [], every, min_digits, Limits(max_bytes, seconds), files))
 
 
@@ -97,8 +94,7 @@ def audit(
     target: Annotated[str, typer.Argument(metavar="FILE.py:FUNCTION", help="What to audit.")],
     inputs: Inputs = None,
     sweep: Annotated[
-        str | None,
-        typer.Option(metavar="DTYPES", help="Compare dtypes, such as float32,float16,bfloat16."),
+        str | None, _option("DTYPES", "Compare dtypes, such as float32,float16,bfloat16.")
     ] = None,
     dtype: Dtype = None,
     metric: Metric = None,
@@ -111,24 +107,9 @@ def audit(
     html: Html = None,
 ) -> None:
     """Report the error of one function on saved inputs."""
-    files = Destinations(json, html, [target.rpartition(":")[0], *(inputs or [])])
+    files = Destinations([target.rpartition(":")[0], *(inputs or [])], json=json, html=html)
     measure, limits = Measure(metric, outputs or [], elementwise), Limits(max_bytes, seconds)
     sys.exit(audit_file(target, inputs or [], sweep, dtype, measure, min_digits, limits, files))
-
-
-def _option(metavar: str, help: str, *names: str, **limits: Any) -> Any:
-    return typer.Option(*names, metavar=metavar, help=help, **limits)
-
-
-Several = list[str] | None
-Samples = Annotated[
-    Several, _option("FILES", "The inputs of a further call, with commas between. Repeatable.")
-]
-Seconds = Annotated[
-    float | None, _option("S", "Stop then, with the best plan so far.", callback=_finite)
-]
-PlanJson = Annotated[str | None, _option("FILE", "Save the plan as JSON, to apply later.")]
-PlanHtml = Annotated[str | None, _option("FILE", "Save the plan as a web page.")]
 
 
 @app.command()
@@ -136,8 +117,7 @@ def repair(
     target: Annotated[str, typer.Argument(metavar="FILE.py:FUNCTION", help="What to repair.")],
     inputs: Inputs = None,
     digits: Annotated[
-        float | None,
-        _option("D", "Correct digits to reach. Default: all but one.", callback=_finite),
+        float | None, _number("D", "Correct digits to reach. Default: all but one.")
     ] = None,
     no_float64: Annotated[
         bool, typer.Option("--no-float64", help="Use pairs of float32 instead.")
@@ -165,7 +145,7 @@ def tune(
     target: Annotated[str, typer.Argument(metavar="FILE.py:FUNCTION", help="What to tune.")],
     inputs: Inputs = None,
     digits: Annotated[
-        float | None, _option("D", "Correct digits to keep. Or give --metric.", callback=_finite)
+        float | None, _number("D", "Correct digits to keep. Or give --metric.")
     ] = None,
     to: Annotated[str, _option("DTYPE", "bfloat16, float16 or a float8.")] = "bfloat16",
     metric: Metric = None,
@@ -236,7 +216,7 @@ def conform(
     )
     if listing:
         sys.exit(list_cases(selection))
-    reports = {"--json": json, "--junit": junit, "--html": html}
+    reports = {"json": json, "junit": junit, "html": html}
     options = Options(
         backend or [],
         workers,

@@ -48,7 +48,7 @@ def audit_file(
         shown, reports = result.text(), [(entry.label, entry.report) for entry in result.entries]
         shown.extend(terminal.repairs(commands))
     shown.show(sys.stdout)
-    files.save(result.to_json, result.to_html)
+    files.save(json=result.to_json, html=result.to_html)
     misses = [shortfall(label, report._fewest_digits, min_digits) for label, report in reports]
     for miss in filter(None, misses):
         print(miss, file=sys.stderr)

@@ -7,6 +7,7 @@ from typing import Any
 
 from lastbit._cli.errors import InputError
 from lastbit._cli.target import load_function
+from lastbit._text import listed
 
 _MOST_PATHS = 12
 
@@ -67,8 +68,7 @@ def _part(result: Any, path: str) -> Any:
         if name(keys) == wanted:
             return node
     paths = [name(keys) for keys, _ in nodes]
-    more = f" and {len(paths) - _MOST_PATHS} more" * (len(paths) > _MOST_PATHS)
-    choices = f"The choices are {', '.join(paths[:_MOST_PATHS])}{more}."
+    choices = f"The choices are {listed(paths, _MOST_PATHS)}."
     raise InputError(
         f"--outputs: the result has no {path!r}. {choices if any(paths) else 'It is one array.'}"
     )

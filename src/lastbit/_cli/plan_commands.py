@@ -86,14 +86,14 @@ def _plan_file(verb: str, result: str, search: Callable[..., Any], request: Requ
     """Print the plan on standard output, and return the exit status."""
     path, _, name = request.target.rpartition(":")
     read = [path, *(file for call in request.calls for file in call)]
-    files = Destinations(request.json, request.html, read)
+    files = Destinations(read, json=request.json, html=request.html)
     fun = load_function(request.target)
     with blamed_on_input(f"Cannot {verb} {name}"):
         plan, miss, needs_x64 = _search(search, fun, request)
     usage = _usage(request.json, name, result, needs_x64)
-    _show(str(plan).split("\n"))
-    files.save(plan.to_json, lambda: _page(name, plan, miss, usage))
-    _show(["", *usage])
+    Styled.of(str(plan).split("\n")).show(sys.stdout)
+    files.save(json=plan.to_json, html=lambda: _page(name, plan, miss, usage))
+    Styled.of(["", *usage]).show(sys.stdout)
     if miss:
         print(f"lastbit: {printable(miss)}", file=sys.stderr)
     return int(bool(miss))
@@ -138,13 +138,6 @@ def _usage(saved: str | None, name: str, result: str, needs_x64: bool) -> list[s
         f"plan = lastbit.Plan.from_json(open({saved!r}).read())",
         f"{result} = plan.apply({name})",
     ]
-
-
-def _show(lines: Sequence[str]) -> None:
-    out = Styled()
-    for line in lines:
-        out.add(line)
-    out.show(sys.stdout)
 
 
 def _page(name: str, plan: Plan, miss: str, usage: Sequence[str]) -> str:

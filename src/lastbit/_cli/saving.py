@@ -1,4 +1,4 @@
-"""`--json FILE` and `--html FILE`."""
+"""`--json FILE`, `--html FILE` and their kin."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -8,26 +8,27 @@ from lastbit._cli.errors import InputError
 
 
 class Destinations:
-    """The files to write, checked before the work starts and left alone until it ends."""
+    """The files to write, by flag: checked before the work starts and left alone until it ends."""
 
-    def __init__(self, json: str | None, html: str | None, inputs: Sequence[str]) -> None:
-        self.json = _writable("--json", json, inputs)
-        self.html = _writable("--html", html, inputs)
-        if self.json and self.html and self.json.resolve() == self.html.resolve():
-            raise InputError(f"--json and --html both name {json}.")
+    def __init__(self, inputs: Sequence[str], **names: str | None) -> None:
+        self.paths: dict[str, Path] = {}
+        for flag, name in names.items():
+            if name is not None:
+                path = _writable(f"--{flag}", name, inputs)
+                for other, taken in self.paths.items():
+                    if taken.resolve() == path.resolve():
+                        raise InputError(f"--{other} and --{flag} both name {name}.")
+                self.paths[flag] = path
 
-    def save(self, json: Callable[[], str], html: Callable[[], str]) -> None:
-        for path, render in ((self.json, json), (self.html, html)):
-            if path:
-                try:
-                    path.write_text(render() + "\n", encoding="utf-8")
-                except OSError as error:
-                    raise InputError(f"Cannot write {path}: {error.strerror}.") from error
+    def save(self, **renderers: Callable[[], str]) -> None:
+        for flag, path in self.paths.items():
+            try:
+                path.write_text(renderers[flag]() + "\n", encoding="utf-8")
+            except OSError as error:
+                raise InputError(f"Cannot write {path}: {error.strerror}.") from error
 
 
-def _writable(option: str, name: str | None, inputs: Sequence[str]) -> Path | None:
-    if name is None:
-        return None
+def _writable(option: str, name: str, inputs: Sequence[str]) -> Path:
     if os.path.realpath(name) in map(os.path.realpath, inputs):
         raise InputError(f"{option} would overwrite {name}, which is an input.")
     existed = os.path.lexists(name)

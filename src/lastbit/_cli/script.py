@@ -78,7 +78,7 @@ def _hide_our_frames(error: BaseException | None, seen: set[int]) -> None:
 def _without_our_frames(entry: TracebackType | None) -> TracebackType | None:
     kept = []
     while entry is not None:
-        if entry.tb_frame.f_globals.get("__package__") != __package__:
+        if not str(entry.tb_frame.f_globals.get("__package__")).startswith("lastbit._cli"):
             kept.append(entry)
         entry = entry.tb_next
     for outer in reversed(kept):

@@ -6,9 +6,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-import jax.api_util
-import jax.extend.core
-import jax.extend.linear_util
 from jax._src import config, core, xla_bridge
 from jax._src.interpreters import mlir
 

@@ -7,9 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.api_util
-import jax.extend.core
-import jax.extend.linear_util
 from jax import lax
 from jax._src import checkify, core
 from jax._src.interpreters import ad, mlir

@@ -1,3 +1,3 @@
 """The walk over a jaxpr that every transform shares."""
 
-from lastbit._interpreter import transformations as transformations  # registers JAX's rules
+from lastbit._interpreter import transformations  # registers JAX's rules

@@ -63,10 +63,6 @@ class Term:
         digit = ((self.units >> _as_shift(-gap)) << _as_shift(gap)) & ((1 << bits) - 1)
         return jnp.where(self.negative, -digit, digit)
 
-    def reaches_below(self, place: Array) -> Array:
-        shift = _as_shift(place - self.exponent)
-        return (self.units >> shift) << shift != self.units
-
 
 def _as_shift(n: Array) -> Array:
     return lax.clamp(np.int64(0), n, np.int64(63))

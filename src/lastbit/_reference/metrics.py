@@ -16,6 +16,7 @@ from lastbit._engine.subject import wide_context
 from lastbit._formats import is_complex, is_inexact
 from lastbit._reference.leaves import distance, reference_terms, sizes_of
 from lastbit._reference.target import as_words
+from lastbit._text import listed
 
 _MOST_PATHS = 12
 
@@ -137,9 +138,8 @@ def picked(outputs: Callable[[Any], Any] | None, result: Any) -> Any:
     if outputs is None:
         return result
     paths = [f"result{jax.tree_util.keystr(path)}" for path, _ in jax.tree.leaves_with_path(result)]
-    more = f" and {len(paths) - _MOST_PATHS} more" * (len(paths) > _MOST_PATHS)
-    listed = "one array" if paths == ["result"] else ", ".join(paths[:_MOST_PATHS])
-    choices = f"The function returns {listed}{more}."
+    returned = "one array" if paths == ["result"] else listed(paths, _MOST_PATHS)
+    choices = f"The function returns {returned}."
     try:
         part = outputs(result)
     except (LookupError, AttributeError, TypeError) as error:

@@ -71,16 +71,16 @@ def section(report: ReportData, name: str | None = None) -> Markup:
 
 
 def _render(template: str, **context: Any) -> Markup:
-    return Markup(_environment().get_template(f"{template}.html").render(context))
+    return Markup(environment("lastbit._render").get_template(f"{template}.html").render(context))
 
 
 @functools.cache
-def _environment() -> jinja2.Environment:
+def environment(package: str) -> jinja2.Environment:
     return jinja2.Environment(
-        loader=jinja2.PackageLoader("lastbit._render"),
+        loader=jinja2.PackageLoader(package),
         autoescape=True,
         # A file's name may hold a lone surrogate, which no page can be saved with.
-        finalize=lambda x: printable(x) if type(x) is str else x,
+        finalize=lambda x: "\n".join(map(printable, x.split("\n"))) if type(x) is str else x,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,

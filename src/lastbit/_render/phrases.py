@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from lastbit._render.excerpts import file_name, place, place_and_function, shown
 from lastbit._render.layers import layers_of
 from lastbit._report.findings import Element, Finding
+from lastbit._text import listed
 
 if TYPE_CHECKING:
     from lastbit._report.report import Output, ReportData, SweepRow
@@ -89,9 +90,7 @@ def placement(report: ReportData) -> str:
     """Where the call ran, if the report says."""
     if report.platform is None:
         return ""
-    devices = ", ".join(report.devices[:_MOST_DEVICES])
-    if len(report.devices) > _MOST_DEVICES:
-        devices += f" and {len(report.devices) - _MOST_DEVICES} more"
+    devices = listed(report.devices, _MOST_DEVICES)
     return f"Ran on {report.platform} ({devices}), in process {report.process_index}."
 
 

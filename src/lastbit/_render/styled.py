@@ -1,5 +1,6 @@
 """Lines of styled text, in which nothing is ever read as markup."""
 
+from collections.abc import Iterable
 from typing import IO
 
 from rich.console import Console
@@ -10,6 +11,10 @@ from lastbit._text import printable
 
 class Styled(list[Text]):
     """`str` gives the lines without their styles."""
+
+    @classmethod
+    def of(cls, lines: Iterable[str]) -> "Styled":
+        return cls(Text(printable(line)) for line in lines)
 
     def add(self, *spans: str | tuple[str, str]) -> None:
         """Append one line. A span is text, or text and a style of rich's."""

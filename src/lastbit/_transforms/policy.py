@@ -1,9 +1,12 @@
 """`Policy` and `with_policy`."""
 
 import functools
+import linecache
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -28,8 +31,8 @@ from lastbit._formats import FLOAT32
 from lastbit._formats.names import compute_dtype
 from lastbit._interpreter.arguments import ArgumentSplitter
 from lastbit._interpreter.arithmetic import Arithmetic, has_float_dtype
-from lastbit._interpreter.listing import by_line
 from lastbit._interpreter.sites import Site, sites_of
+from lastbit._text import printable
 from lastbit._transforms.number import keeping_tails
 from lastbit._transforms.staging import extend
 
@@ -66,7 +69,7 @@ class Policy:
         jaxpr = _compat.without_dead_code(jax.make_jaxpr(shape.flat(fun))(*values))
         sites = sites_of(arithmetic.prepare(jaxpr))
         changes = [(s, _describe(s, t)) for s in sites if (t := arithmetic.treatment(s)) != KEEP]
-        return by_line(changes) or "The policy changes nothing."
+        return _by_line(changes) or "The policy changes nothing."
 
 
 @dataclass(frozen=True)
@@ -111,6 +114,19 @@ def _describe(site: Site, change: Treatment) -> str:
     if change.dtype is None:
         return f"{site.name} {adds}"
     return f"{site.name} takes {'scaled ' * (change.dtype.itemsize == 1)}{change.dtype}, {adds}"
+
+
+def _by_line(remarks: Iterable[tuple[Site, str]]) -> str:
+    lines: dict[tuple[str, int], Counter[str]] = {}
+    for site, remark in remarks:
+        frame = site.user_frame()
+        where = (frame.file_name, frame.start_line) if frame else ("<unknown>", 0)
+        lines.setdefault(where, Counter())[remark + " (backward)" * site.is_backward] += 1
+    text = []
+    for (file, line), counts in sorted(lines.items()):
+        text.append(f"{Path(file).name}:{line}  {linecache.getline(file, line).strip()}")
+        text += [f"    {remark}" + f", {n} times" * (n > 1) for remark, n in counts.items()]
+    return "\n".join(printable(line.rstrip()) for line in text)
 
 
 def with_policy(

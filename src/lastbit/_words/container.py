@@ -41,6 +41,14 @@ class Format:
         return Format(real_dtype(self.dtype), self.count)
 
 
+# `arithmetic` is written on `Words`, and so it is that module which supplies the operators.
+OPERATORS: dict[str, Callable[[Any, Any], "Words"]] = {}
+
+
+def _operator(name: str, reflected: bool = False) -> Callable[["Words", Any], "Words"]:
+    return lambda x, other: OPERATORS[name](other, x) if reflected else OPERATORS[name](x, other)
+
+
 @jax.tree_util.register_pytree_node_class
 class Words:
     """An array of unevaluated sums of `count` floats, largest first.
@@ -108,33 +116,10 @@ class Words:
     def __neg__(self) -> "Words":
         return self.map(lax.neg)
 
-    def __add__(self, other: Any) -> "Words":
-        return OPERATORS["add"](self, other)
-
-    def __radd__(self, other: Any) -> "Words":
-        return OPERATORS["add"](other, self)
-
-    def __sub__(self, other: Any) -> "Words":
-        return OPERATORS["subtract"](self, other)
-
-    def __rsub__(self, other: Any) -> "Words":
-        return OPERATORS["subtract"](other, self)
-
-    def __mul__(self, other: Any) -> "Words":
-        return OPERATORS["multiply"](self, other)
-
-    def __rmul__(self, other: Any) -> "Words":
-        return OPERATORS["multiply"](other, self)
-
-    def __truediv__(self, other: Any) -> "Words":
-        return OPERATORS["divide"](self, other)
-
-    def __rtruediv__(self, other: Any) -> "Words":
-        return OPERATORS["divide"](other, self)
-
-
-# `arithmetic` is written on `Words`, and so it is that module which supplies the operators.
-OPERATORS: dict[str, Callable[[Any, Any], Words]] = {}
+    __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", reflected=True)
+    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", reflected=True)
+    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", reflected=True)
 
 
 def make_complex(real: Words, imag: Words) -> Words:

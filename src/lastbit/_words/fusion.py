@@ -35,11 +35,7 @@ _FREE = frozenset({"stablehlo.constant", "stablehlo.broadcast_in_dim"})
 def _fence_arrays(*arrays: Array) -> Sequence[Array]:
     # No fusion crosses a conditional; an optimization barrier stops none in JAX 0.10.2.
     always = lax.optimization_barrier(jnp.bool_(True))
-    return cast(Any, lax.cond(always, lambda *xs: xs, lambda *xs: _zeros(xs), *arrays))
-
-
-def _zeros(arrays: Sequence[Array]) -> tuple[Array, ...]:
-    return tuple(lax.full_like(x, 0) for x in arrays)
+    return lax.cond(always, list, lambda xs: [lax.full_like(x, 0) for x in xs], arrays)
 
 
 def fence(tree: Any) -> Any:

@@ -4,9 +4,7 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 
-import jinja2
-
-from lastbit._text import printable
+from lastbit._render.page import environment
 from lastbit.conformance import _table
 from lastbit.conformance._cases import BAD
 from lastbit.conformance._results import STATUSES, Result, Run
@@ -56,23 +54,19 @@ def render(run: Run) -> str:
         )
         for suite in dict.fromkeys(result.suite for result in run.results)
     }
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("lastbit.conformance"),
-        autoescape=True,
-        finalize=lambda x: "\n".join(map(printable, x.split("\n"))) if type(x) is str else x,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    return environment.get_template("matrix.html").render(
-        run=run,
-        counts={name: run.counts(name) for name in run.backends},
-        statuses=STATUSES,
-        suites=suites,
-        cells=cells,
-        signs=_SIGNS,
-        meanings=_MEANINGS,
-        phrases=_table,
+    return (
+        environment("lastbit.conformance")
+        .get_template("matrix.html")
+        .render(
+            run=run,
+            counts={name: run.counts(name) for name in run.backends},
+            statuses=STATUSES,
+            suites=suites,
+            cells=cells,
+            signs=_SIGNS,
+            meanings=_MEANINGS,
+            phrases=_table,
+        )
     )
 
 

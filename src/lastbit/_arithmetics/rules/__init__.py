@@ -16,20 +16,3 @@ from lastbit._arithmetics.rules import (
     special,
 )
 from lastbit._arithmetics.rules.table import find_rule
-
-__all__ = [
-    "arithmetic",
-    "bits",
-    "casts",
-    "collectives",
-    "complex_numbers",
-    "convolution",
-    "folds",
-    "elementary",
-    "find_rule",
-    "indexing",
-    "jax_constants",
-    "linalg",
-    "reductions",
-    "special",
-]

@@ -62,9 +62,11 @@ computes("cummax", domain="both")(running(order.maximum))
 computes("cummin", domain="both")(running(order.minimum))
 
 
-def contract(a: Words, b: Words, dimension_numbers: Any) -> Words:
-    """`lax.dot_general`."""
-    (a_summed, b_summed), (a_batch, b_batch) = dimension_numbers
+def dot_general(matmul: Callable[[Words, Words], Words], call: Call) -> Sequence[Value] | None:
+    if call.out_formats[0] is None:
+        return None
+    a, b = as_floats(call)
+    (a_summed, b_summed), (a_batch, b_batch) = call.params["dimension_numbers"]
     a_free = [i for i in range(len(a.shape)) if i not in (*a_summed, *a_batch)]
     b_free = [i for i in range(len(b.shape)) if i not in (*b_summed, *b_batch)]
 
@@ -75,14 +77,7 @@ def contract(a: Words, b: Words, dimension_numbers: Any) -> Words:
     product = matmul(
         as_matrices(a, a_batch, a_free, a_summed), as_matrices(b, b_batch, b_summed, b_free)
     )
-    shape = [a.shape[i] for i in (*a_batch, *a_free)] + [b.shape[i] for i in b_free]
-    result: Words = move(lambda w: jnp.reshape(w, shape), product)
-    return result
+    return stored(call, move(lambda w: jnp.reshape(w, call.site.out_avals[0].shape), product))
 
 
-@rule("dot_general", domain="both")
-def _dot_general(call: Call) -> Sequence[Value] | None:
-    if call.out_formats[0] is None:
-        return None
-    a, b = as_floats(call)
-    return stored(call, contract(a, b, call.params["dimension_numbers"]))
+rule("dot_general", domain="both")(functools.partial(dot_general, matmul))

@@ -17,7 +17,8 @@ from typing import TYPE_CHECKING
 from lastbit._cli.conform.progress import progress
 from lastbit._cli.conform.selection import Selection, split
 from lastbit._cli.errors import InputError
-from lastbit._cli.saving import _writable
+from lastbit._cli.saving import Destinations
+from lastbit._render.styled import Styled
 from lastbit._render.tables import table
 from lastbit._text import printable
 
@@ -57,7 +58,8 @@ def conform_cases(selection: Selection, options: Options) -> int:
     """Print the report on standard output, and return the exit status."""
     if not 0 < options.timeout < math.inf:
         raise InputError(f"--timeout must be a finite number above 0, not {options.timeout}.")
-    files = _destinations(options, selection.suites)
+    named = filter(None, (*options.limitations, options.baseline, options.results))
+    files = Destinations([*filter(os.path.exists, selection.suites), *named], **options.reports)
     try:
         run = _run(selection, options)
     except ValueError as error:
@@ -72,19 +74,6 @@ def conform_cases(selection: Selection, options: Options) -> int:
     if options.backends and run.absent:
         raise InputError(" ".join(f"{name} is absent. {how}" for name, how in run.absent.items()))
     return int(any(map(run.fails, run.results)))
-
-
-def _destinations(options: Options, suites: Sequence[str]) -> dict[str, Path]:
-    named = (*options.limitations, options.baseline, options.results)
-    inputs = [*filter(os.path.exists, suites), *filter(None, named)]
-    files: dict[str, Path] = {}
-    for flag, name in options.reports.items():
-        if path := _writable(flag, name, inputs):
-            for other, taken in files.items():
-                if taken.resolve() == path.resolve():
-                    raise InputError(f"{other} and {flag} both name {name}.")
-            files[flag] = path
-    return files
 
 
 def _run(selection: Selection, options: Options) -> Run:
@@ -190,15 +179,12 @@ def _quoted(word: str) -> str:
     return f"$'{''.join(plain)}'"
 
 
-def _report(run: Run, files: dict[str, Path]) -> None:
+def _report(run: Run, files: Destinations) -> None:
     from lastbit.conformance import _junit, _matrix, _table
 
-    renderers = {"--json": type(run).to_json, "--junit": _junit.render, "--html": _matrix.render}
     try:  # the files first: a closed pipe must not cost a long run its results
-        for flag, path in files.items():
-            path.write_text(renderers[flag](run) + "\n", encoding="utf-8")
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}.") from error
+        files.save(
+            json=run.to_json, junit=lambda: _junit.render(run), html=lambda: _matrix.render(run)
+        )
     finally:
-        encoding = sys.stdout.encoding or "utf-8"
-        print(_table.render(run).encode(encoding, "backslashreplace").decode(encoding))
+        Styled.of(_table.render(run).split("\n")).show(sys.stdout)

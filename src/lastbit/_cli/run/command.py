@@ -25,7 +25,7 @@ def run_script(
 ) -> int:
     """Run the script, print the report on standard error, and return the exit status."""
     source = read_source(path)
-    tally = Tally(keeps_values=files.json is not None)
+    tally = Tally(keeps_values="json" in files.paths)
 
     def make_handler(*function: Any) -> Any:
         return _load_auditor()(tally, every, limits, *function)
@@ -46,7 +46,7 @@ def run_script(
         for miss in filter(None, misses):
             print(miss, file=stderr)
         try:
-            files.save(collected.to_json, collected.to_html)
+            files.save(json=collected.to_json, html=collected.to_html)
         except InputError as error:
             print(error.line(), file=stderr)
             return status or 2

@@ -16,7 +16,7 @@ _LIBRARIES = [
         sysconfig.get_path("stdlib"),
         *site.getsitepackages(),
         site.getusersitepackages(),
-        Path(__file__).parents[2],  # lastbit itself
+        str(Path(__file__).parents[2]),  # lastbit itself
     )
 ]
 _TRANSFORMS = {"grad", "value_and_grad", "vmap", "jacfwd", "jacrev", "checkpoint"}

@@ -5,26 +5,3 @@ from lastbit._words.special.gamma import betaln, digamma, gamma, lgamma
 from lastbit._words.special.incomplete import betainc, igamma, igamma_grad_a, igammac
 from lastbit._words.special.normal import erf, erf_inv, erfc, erfcinv, erfcx, log_ndtr, ndtr, ndtri
 from lastbit._words.special.zeta import polygamma, zeta
-
-__all__ = [
-    "bessel_i0e",
-    "bessel_i1e",
-    "betainc",
-    "betaln",
-    "digamma",
-    "erf",
-    "erf_inv",
-    "erfc",
-    "erfcinv",
-    "erfcx",
-    "gamma",
-    "igamma",
-    "igamma_grad_a",
-    "igammac",
-    "lgamma",
-    "log_ndtr",
-    "ndtr",
-    "ndtri",
-    "polygamma",
-    "zeta",
-]
