@@ -4,13 +4,16 @@ VENV ?= .venv
 JAX ?= jax
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow sweep conform table lint bench
+.PHONY: demo test test-all test-slow sweep conform table lint docs bench
 
 demo: $(VENV)/installed
 	$(BIN)/lastbit run examples/train.py
 
 test: $(VENV)/group-test
 	$(BIN)/python -m pytest -n 2
+
+test-all: $(VENV)/group-test
+	$(BIN)/python -m pytest -n 2 -m ""
 
 test-slow: $(VENV)/group-test
 	$(BIN)/python -m pytest -n 2 -m slow
@@ -29,6 +32,9 @@ lint: $(VENV)/group-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/group-docs
+	$(BIN)/sphinx-build --quiet --fresh-env --fail-on-warning --conf-dir docs . build/site
 
 bench: $(VENV)/group-bench
 	$(BIN)/python -m benchmarks

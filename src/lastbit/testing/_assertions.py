@@ -26,7 +26,7 @@ def assert_all_close(
     canonicalize_dtypes: bool = True,
     err_msg: str = "",
 ) -> None:
-    """Assert that two pytrees match, with |actual - expected| <= atol + rtol * |expected|.
+    """Assert that two pytrees match, with `|actual - expected| <= atol + rtol * |expected|`.
 
     Args:
         atol, rtol: a number, or a dict by dtype. Each defaults to `tolerance(dtype)`,
