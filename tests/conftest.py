@@ -27,6 +27,15 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "slow_except(*ids): slow, unless a glob matches the case")
 
 
+def _check_patterns(items):
+    """A glob that a renamed case has left behind would quietly make a quick test slow."""
+    ids = [item.callspec.id for item in items if hasattr(item, "callspec")]
+    for pattern in getattr(items[0].get_closest_marker("slow_except"), "args", ()):
+        if not any(fnmatchcase(case, pattern) for case in ids):
+            message = f"slow_except({pattern!r}) matches no case of {items[0].originalname}: {ids}"
+            pytest.fail(message, pytrace=False)
+
+
 def _is_slow(item):
     case = getattr(item, "callspec", None)
     if case is None:
@@ -40,7 +49,11 @@ def _is_slow(item):
     )
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    for item in filter(_is_slow, items):
-        item.add_marker(pytest.mark.slow)
+@pytest.hookimpl(wrapper=True)
+def pytest_pycollect_makeitem():
+    items = yield
+    if isinstance(items, list) and items and isinstance(items[0], pytest.Function):
+        _check_patterns(items)
+        for item in filter(_is_slow, items):
+            item.add_marker(pytest.mark.slow)
+    return items

@@ -20,6 +20,8 @@ from pathlib import Path
 import jax
 import pytest
 
+import lastbit
+
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 BLOCK = re.compile(r"^```python\n(.*?)^```(?:\n+```text\n(.*?)^```)?", re.MULTILINE | re.DOTALL)
@@ -88,6 +90,11 @@ def test_commands_print_what_they_show(command, shown):
     line = [sys.executable, "-m", "lastbit", *shlex.split(command)]
     done = subprocess.run(line, cwd=ROOT, capture_output=True, text=True, timeout=300)
     assert shows(shown, done.stdout + done.stderr), done.stdout + done.stderr
+
+
+def test_the_api_reference_has_every_public_name():
+    listed = re.findall(r"auto\w+:: (\w+)", (ROOT / "docs" / "api.md").read_text("utf-8"))
+    assert set(lastbit.__all__) <= set(listed)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)

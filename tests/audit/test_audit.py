@@ -4,6 +4,7 @@ import gc
 import inspect
 import math
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 
 import jax
@@ -13,6 +14,7 @@ import numpy as np
 import pytest
 
 import lastbit as lb
+from lastbit._audit import program
 
 FLOAT32_DIGITS = 24 * math.log10(2)
 f32 = np.float32
@@ -219,3 +221,23 @@ def test_the_text_gives_both_views_and_escapes_control_characters():
     text = str(lb.audit(fun)(f32([0, 1e8]), f32([1e9, 1])))
     assert text.startswith(r"[red]\x1b[2J: 7.2 of 7.2 digits correct in float32")
     assert text.splitlines()[-2].split()[2:6] == ["7.2", "of", "7.2", "0.0"]
+
+
+def test_a_function_keeps_only_its_latest_programs(monkeypatch):
+    monkeypatch.setattr(program, "_MOST_PROGRAMS", 2)
+    made, build = [], program.Program
+    monkeypatch.setattr(program, "Program", lambda *args: made.append(args) or build(*args))
+    audited = lb.audit(lambda x: x / 3, blame=False)
+    for size in (1, 2, 1, 3, 1, 2):
+        audited(np.ones(size, "float32"))
+    assert [jaxpr.in_avals[0].size for jaxpr, _ in made] == [1, 2, 3, 2]
+
+
+def test_threads_can_audit_one_function_at_once():
+    def drift(x):
+        return jax.lax.fori_loop(0, 300, lambda _, t: t + x / 1000, x + 1000) - 1000
+
+    inputs = [np.float32([n / 7, 1]) for n in range(1, 7)]
+    with ThreadPoolExecutor(len(inputs)) as pool:
+        together = list(pool.map(lambda x: str(lb.audit(drift)(x)), inputs))
+    assert together == [str(lb.audit(drift)(x)) for x in inputs] and len(set(together)) > 1

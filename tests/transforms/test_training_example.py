@@ -8,8 +8,6 @@ EXAMPLE = Path(__file__).parents[2] / "examples/low_precision_training.py"
 
 @pytest.mark.slow
 def test_all_three_learn_and_the_policy_mends_the_gradient(tmp_path, capsys):
-    for name in ("flax", "optax", "matplotlib"):
-        pytest.importorskip(name)
     plot = tmp_path / "curves.png"
     runpy.run_path(str(EXAMPLE))["main"](["--steps", "10", "--plot", str(plot)])
     rows = [line.rsplit(maxsplit=2) for line in capsys.readouterr().out.splitlines()[1:]]
