@@ -138,7 +138,10 @@ class PerSite(Mixed):
         return self.treatments.allow_float64
 
     def is_idle(self, jaxpr: Any) -> bool:
-        changes = (self.treatment(s) != KEEP or self._expands(s) for s in sites_of(jaxpr))
+        changes = (
+            self.treatment(site) != KEEP or self._expands(site) or site.name == TRANSFORMED
+            for site in sites_of(jaxpr)
+        )
         return self.base == Plain() and not self.treatments.wide() and not any(changes)
 
     def is_observable(self) -> bool:

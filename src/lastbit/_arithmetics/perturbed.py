@@ -68,8 +68,8 @@ def _nudge(x: Words, moves: Any, seed: Array, scale: Array | None = None) -> Wor
     head, draw = x.head, seed * _GOLDEN
     if x.count == 1:  # one bit gives the direction, and seven vary the distance
         steps = ((draw >> 54) & (AMPLITUDE | 127)) - (AMPLITUDE + 127) // 2
-        is_ordinary = (head + head != head) & (head == head)
-        moved = from_bits(to_bits(head) + steps, FLOAT64)
+        moved = from_bits(to_bits(head) + steps, FLOAT64)  # a NaN, if it passes the largest float
+        is_ordinary = (head + head != head) & (head == head) & (moved == moved)
         return Words([jnp.where(moves & is_ordinary, moved, head)], 1)
     draw = (draw >> 32).astype(FLOAT64) * 2.0**-31
     size = AMPLITUDE * 2.0 ** (-53 * x.count) * (jnp.sign(draw) + 3 * draw) / 4

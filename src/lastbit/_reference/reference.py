@@ -257,7 +257,7 @@ class ReferenceProgram:
             if i in found:
                 error, size, excess = found[i]
                 noise[i], (unit, invisible) = error, _tolerances(result, words)
-                if size <= error:  # zero, as far as this width can tell
+                if 2 * size <= error:  # zero, as far as this width can tell
                     settled = error <= max(unit * overall * (size < overall), invisible)
                 else:
                     settled = (excess if elementwise else error - unit * size) <= invisible
