@@ -1,3 +1,4 @@
+import gc
 from fnmatch import fnmatchcase
 
 import jax
@@ -8,6 +9,16 @@ jax.config.update("jax_num_cpu_devices", 8)
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=100, database=None)
 settings.load_profile("quick")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def small_heap():
+    """JAX's caches hold millions of objects, which Python's collector would go over each time."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+    jax.clear_caches()
+    gc.collect()
 
 
 @pytest.fixture

@@ -36,6 +36,12 @@ def names(request):
     return FEW if request.param == "few" else FLOATS + OTHERS
 
 
+def few_and(everything, cases):
+    """Those with `everything` get all the dtypes too. The others share their code with one."""
+    pairs = [("few", case) for case in cases] + [("all", case) for case in everything]
+    return pytest.mark.parametrize(("names", "name"), pairs, indirect=["names"])
+
+
 def arrays(names):
     """NumPy's, so that the 64-bit ones are there to be canonicalized."""
     return [np.ones(2, jnp.dtype(name)) for name in names]
@@ -69,7 +75,7 @@ def product(x, y):
 @pytest.mark.slow_except(
     "x64-standard-few-doubledouble", "x32-strict-few-upcast", "x32-standard-few-policy"
 )
-@pytest.mark.parametrize("name", TRANSFORMS)
+@few_and(["doubledouble", "upcast"], TRANSFORMS)
 def test_a_transform_promotes_as_jax_does(mode, names, name):
     pairs = itertools.combinations_with_replacement(operands(names), 2)
     assert not differences(TRANSFORMS[name](product), product, pairs)
@@ -88,7 +94,7 @@ OPERATORS = {
 
 @pytest.mark.slow_except("x32-strict-few-add")
 @pytest.mark.filterwarnings("ignore:scatter inputs have incompatible", "ignore:Casting complex")
-@pytest.mark.parametrize("name", OPERATORS)
+@few_and(["mul"], OPERATORS)
 def test_operators_promote_as_an_array_s_do(mode, names, name):
     def on(make, reflected):
         apply = OPERATORS[name]

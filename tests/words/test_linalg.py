@@ -41,18 +41,22 @@ def assert_like_plain(fun, *args, tolerance=1e-11):
         np.testing.assert_allclose(x, y, rtol=tolerance, atol=tolerance, strict=True)
 
 
+# These run the kernels of `qr` or of the tests of products, so two formats are enough.
 COVERED_ELSEWHERE = ("dot_general", "geqrf", "geqp3", "householder_product", "ormqr")
-FORMATS = [
-    ("float64", 2),
-    *(pytest.param(dtype, 2, marks=slow) for dtype in ("float32", "complex64", "complex128")),
-    *(pytest.param(dtype, 4, marks=slow) for dtype in ("float64", "complex128")),
-]
+FORMATS = [("float64", 2), ("complex128", 2)]
+MORE_FORMATS = [("float32", 2), ("complex64", 2), ("float64", 4), ("complex128", 4)]
 
 
-@pytest.mark.slow_except("lu-*", "cholesky-*", "triangular_solve-*", "qr-*", "eigh-*")
-@pytest.mark.parametrize(("dtype", "words"), FORMATS)
+@pytest.mark.slow_except(
+    *(f"{x}-float64-2" for x in "lu cholesky triangular_solve qr eigh".split())
+)
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[slow] * (name in COVERED_ELSEWHERE)) for name in tool.CHECKS]
+    ("name", "dtype", "words"),
+    [
+        (name, *format)
+        for name in tool.CHECKS
+        for format in FORMATS + MORE_FORMATS * (name not in COVERED_ELSEWHERE)
+    ],
 )
 def test_backward_error(name, dtype, words):
     a = tool.hard_matrices(7, 7, dtype)
