@@ -42,6 +42,7 @@ SIMULATIONS: dict[str, tuple[str, dict[str, int]]] = {
     "eig": ("stability", {}),
     "eigh_degenerate": ("stability", {}),
     "tsit5": ("ode", {}),
+    "kvaerno5": ("ode", {}),
     "cg_loose": ("cg", {}),
     "md_long": ("md", {}),
     "numpyro": ("bayes", {}),

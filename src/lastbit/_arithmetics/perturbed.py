@@ -26,7 +26,7 @@ from lastbit._interpreter.arithmetic import Call, Value
 from lastbit._interpreter.walk import CALLBACKS, TRANSFORMED, is_sampler
 from lastbit._words import Words, order
 from lastbit._words.container import make_complex
-from lastbit._words.error_free import from_bits, to_bits
+from lastbit._words.error_free import from_bits, rounded, to_bits
 
 AMPLITUDE = 512
 
@@ -102,7 +102,7 @@ def _is_exact(name: str, operands: Sequence[Words], result: Words) -> Any:
 
     def gives(operation: Callable[[Any, Any], Any], x: Words, y: Words, z: Words) -> Any:
         if result.count == 1:
-            return operation(x.head, y.head) == z.head
+            return operation(rounded(x.head), y.head) == z.head  # or XLA cancels (a + 1) - 1
         return order.equal(operation(x, y), z)
 
     if name == "add":

@@ -17,7 +17,7 @@ class Destinations:
                 path = _writable(f"--{flag}", name, inputs)
                 for other, taken in self.paths.items():
                     if taken.resolve() == path.resolve():
-                        raise InputError(f"--{other} and --{flag} both name {name}.")
+                        raise InputError(f"--{other} and --{flag} both name {names[other]}.")
                 self.paths[flag] = path
 
     def save(self, **renderers: Callable[[], str]) -> None:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from lastbit._arithmetics.perturbed import AMPLITUDE
-from lastbit._engine.arrays import LARGE, by_blocks
+from lastbit._engine.arrays import LARGE, by_blocks, is_local
 from lastbit._engine.blocks import Node
 from lastbit._engine.deadline import Deadline, OutOfTime
 from lastbit._engine.kernels import Mode
@@ -21,6 +21,7 @@ from lastbit._engine.streaming import StreamingWalk
 from lastbit._engine.subject import Subject, wide_context
 from lastbit._engine.values import taken
 from lastbit._engine.walk import Walk
+from lastbit._engine.whole import compiled_whole
 from lastbit._formats import FLOAT32, FLOAT64, is_inexact, precision, real_dtype
 from lastbit._interpreter.errors import UnsupportedPrimitiveError
 from lastbit._interpreter.sites import sites_of
@@ -133,7 +134,15 @@ class ReferenceProgram:
     def run(self, lanes: Replay, call: Call) -> list[list[Any]]:
         return self._held(self._outputs(lanes, call, self._compact))
 
+    @functools.cached_property
+    def _whole(self) -> Callable[..., list[Any]] | None:
+        return compiled_whole(self._subject.graph.block)
+
+    @wide_context()
     def _outputs(self, lanes: Replay, call: Call, finish: Any) -> list[Any]:
+        is_simple = lanes.words == 1 and lanes.modes is None and not call.deadline.is_set
+        if is_simple and not self.is_huge and self._whole and all(map(is_local, call.arrays)):
+            return self._whole(lanes, call.arrays)
         block = self._subject.graph.block
         options: dict[str, Any] = {"deadline": call.deadline, "long_loops": call.long_loops}
         walk = (
@@ -141,8 +150,7 @@ class ReferenceProgram:
             if self.is_huge
             else Walk(lanes, **options)
         )
-        with wide_context():
-            return walk.block(block, call.arrays)
+        return walk.block(block, call.arrays)
 
     @wide_context()
     def _moved(self, lanes: Replay, call: Call, references: Sequence[Any]) -> list[Any]:
