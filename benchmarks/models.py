@@ -43,6 +43,7 @@ SIMULATIONS: dict[str, tuple[str, dict[str, int]]] = {
     "eigh_degenerate": ("stability", {}),
     "tsit5": ("ode", {}),
     "kvaerno5": ("ode", {}),
+    "kvaerno5_grad": ("ode", {}),
     "cg_loose": ("cg", {}),
     "md_long": ("md", {}),
     "numpyro": ("bayes", {}),

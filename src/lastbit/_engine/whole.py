@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 
-from lastbit import _compat
 from lastbit._engine.arrays import LARGE
 from lastbit._engine.blocks import Block, Node
 from lastbit._engine.walk import Lanes, Walk
@@ -31,4 +30,4 @@ def compiled_whole(block: Block) -> Callable[[Lanes, Sequence[Any]], list[Any]] 
     def walk(lanes: Lanes, inputs: Sequence[Any]) -> list[Any]:
         return Walk(lanes).block(block, inputs)
 
-    return jax.jit(walk, compiler_options=_compat.quick_compilation(False))
+    return jax.jit(walk)
