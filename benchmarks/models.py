@@ -6,7 +6,6 @@ Each figure comes from a new process: `python -m benchmarks.models CASE plain|au
 import functools
 import importlib
 import json
-import resource
 import runpy
 import subprocess
 import sys
@@ -85,7 +84,9 @@ def measure(name: str, how: str) -> dict[str, Any]:
         times.append(time.process_time() - started)
         verdict = getattr(result, "verdict", "")
         del result
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20  # GiB, on Linux
+    # Not `ru_maxrss`, which starts at that of the parent process.
+    status = Path("/proc/self/status").read_text().split()
+    peak = int(status[status.index("VmHWM:") + 1]) / 2**20  # GiB
     return {
         "first": times[0],
         "later": np.median(times[1:] or times),

@@ -204,6 +204,7 @@ def test_sparse_products():
     np.testing.assert_array_equal(lb.doubledouble(lambda m, x: m @ x)(matrix, jnp.ones(3)), [1, 3])
 
 
+@pytest.mark.slow
 def test_the_derivative_of_erf_has_its_constant_in_full():
     slope = jax.grad(lb.doubledouble(lambda x: jax.scipy.special.erf(x)))(lb.DoubleDouble(0))
     assert error(slope, Fraction("1.1283791670955125738961589")) <= 16

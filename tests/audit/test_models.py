@@ -64,12 +64,14 @@ def test_a_healthy_model_has_a_budget_by_layer_and_no_finding():
     assert lb.Report.from_json(report.to_json()).to_html() == page
 
 
+@pytest.mark.slow
 def test_a_float32_loss_is_held_to_the_dtype_that_does_the_work():
     report = lb.audit(loss)(weights_of())
     assert report.digits_lost > 3 and (report.verdict, report.findings) == ("expected", [])
     assert "ordinary rounding in bfloat16" in str(report)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stacked", [False, True], ids=["unrolled", "scan"])
 def test_a_gradient_too_large_to_follow_whole(stacked, monkeypatch):
     expected = lb.audit(jax.grad(loss), blame=False)(weights := weights_of(stacked=stacked))
@@ -81,6 +83,7 @@ def test_a_gradient_too_large_to_follow_whole(stacked, monkeypatch):
     jax.tree.map(np.testing.assert_array_equal, report.accurate, expected.accurate)
 
 
+@pytest.mark.slow_except("scan")
 @pytest.mark.parametrize("stacked", [False, True], ids=["unrolled", "scan"])
 def test_narrow_angles_are_found(stacked):
     weights = weights_of(stacked=stacked)
@@ -93,6 +96,7 @@ def test_narrow_angles_are_found(stacked):
     assert first.digits_if_fixed == pytest.approx(healthy.digits, abs=0.4)
 
 
+@pytest.mark.slow_except("scan")
 @pytest.mark.parametrize("stacked", [False, True], ids=["unrolled", "scan"])
 def test_an_overflow_is_found_in_its_layer(stacked):
     weights = weights_of("float16")
@@ -172,6 +176,7 @@ def test_a_function_that_is_one_loop_over_blocks_numbers_them():
         assert names == {"block_0", "block_1", "block_2"}
 
 
+@pytest.mark.slow
 def test_a_step_may_return_an_equinox_model():
     @eqx.filter_jit
     def step(model, x):

@@ -41,7 +41,7 @@ def assert_placed_alike(found, expected):
             assert jax.typeof(x).sharding == jax.typeof(model).sharding
 
 
-@pytest.mark.slow_except("Auto")  # test_processes.py has an explicit mesh
+@pytest.mark.slow
 @kinds
 def test_an_audit_keeps_shardings_and_gathers_no_input(kind, monkeypatch):
     made, fetched, call, fetch = [], [], cache._Entry.__call__, ArrayImpl._value.fget

@@ -74,6 +74,7 @@ def test_an_unstable_recurrence_in_a_well_conditioned_problem_is_faulty():
     assert first.source.startswith("return 1 / n") and not report._diagnosis.ill_conditioned
 
 
+@pytest.mark.slow
 def test_a_krylov_solver_within_its_tolerance():
     basis = np.linalg.qr(rng().normal(size=(24, 24)))[0]
     matrix = f32((basis * np.geomspace(1, 1e-3, 24)) @ basis.T)
@@ -91,6 +92,7 @@ def solved(field, y0):
     return solution.ys[-1], solution.stats["num_steps"]
 
 
+@pytest.mark.slow
 def test_an_adaptive_solver_that_takes_other_steps_is_not_at_fault():
     def predation(t, y, _):
         return y * (f32([1.5, -3]) + f32([-1, 1]) * y[::-1])
@@ -100,6 +102,7 @@ def test_an_adaptive_solver_that_takes_other_steps_is_not_at_fault():
     assert (report.verdict, report.findings) == ("expected", []) and "tolerance" in reason(report)
 
 
+@pytest.mark.slow
 def test_a_fault_in_a_solver_s_field_is_still_found():
     def field(t, y, _):
         rate = (1 - jnp.cos(y / 100)) * 2e3
@@ -217,6 +220,7 @@ def test_the_time_may_run_out_at_any_point(allowed, monkeypatch):
     assert allowed < 39 or report.findings
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "residual",
     [

@@ -73,6 +73,7 @@ def styles():
     return python(SCRIPTS / "styles.py"), lastbit_run(SCRIPTS / "styles.py")
 
 
+@pytest.mark.slow
 def test_output_effects_and_donations_are_unchanged(styles):
     plain, audited = styles
     assert (plain.returncode, audited.returncode) == (0, 0), audited.stderr

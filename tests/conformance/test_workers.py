@@ -103,6 +103,7 @@ def test_a_crash_of_the_reference_is_said():
     assert all("reference was abandoned" in o.detail and "SIGABRT" in o.detail for o in outcomes)
 
 
+@pytest.mark.slow
 def test_a_hang_is_ended_with_its_children(tmp_path):
     outcomes = run("b:hang", timeout=2)
     assert [outcome.status for outcome in outcomes.values()] == ["pass", "timeout", "pass"]

@@ -114,6 +114,7 @@ PROGRAMS = {
 }
 
 
+@pytest.mark.slow_except("*-short", "scan-long", "while-long")
 @pytest.mark.parametrize("steps", [5, 700], ids=["short", "long"])
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_the_reference_is_float64_s_and_the_shares_add_up(name, steps, attributions):
@@ -204,6 +205,7 @@ def test_compilations_follow_the_distinct_kernels_and_not_the_sites():
     assert 0 < compilations(40, 13) <= compilations(3, 11)
 
 
+@pytest.mark.slow
 def test_short_loops_inside_short_loops_are_compiled(monkeypatch, attributions):
     def solve(x, w):
         return counted(x, jnp.full(100, w)), ()
@@ -233,6 +235,7 @@ def test_a_huge_result_is_checked_row_by_row(scale, offset, width, monkeypatch):
     np.testing.assert_array_equal(np.float32(report.accurate), np.float32(true.astype(bf16)))
 
 
+@pytest.mark.slow
 def test_keys_and_random_draws_pass_through_a_long_loop():
     def walk(key, x):
         def move(state, _):

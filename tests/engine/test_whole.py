@@ -53,7 +53,7 @@ def test_equal_terms_still_cancel_exactly():
 
 def test_small_arrays_and_repeated_layers_run_by_kernels():
     def layers(x):
-        for _ in range(10):
+        for _ in range(30):
             x = jnp.tanh(x * 0.9)
         return x
 

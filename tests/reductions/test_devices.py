@@ -41,7 +41,8 @@ def everything(x, ids):
     return *totals, lb.cumsum(x)
 
 
-@pytest.mark.parametrize("count", [pytest.param(2, marks=SLOW), pytest.param(4, marks=SLOW), 8])
+@pytest.mark.slow
+@pytest.mark.parametrize("count", [2, 4, 8])
 def test_sharded_inputs_give_the_same_bits(count):
     expected = jax.jit(everything)(X, IDS)
     sharded = jax.device_put((X, IDS), NamedSharding(mesh_of(count), P("i")))
@@ -124,6 +125,7 @@ def test_groups_masks_and_unchecked_maps():
     same_floats(count.ravel(), [8] * 8)
 
 
+@pytest.mark.slow
 def test_two_processes_agree_with_one(tmp_path):
     np.save(tmp_path / "x.npy", X)
     with socket.socket() as probe:

@@ -122,7 +122,7 @@ def test_long_sums_are_exact_whether_or_not_one_pass_is_enough(dtype):
         assert repr(float(lb.sum(jnp.asarray(ordinary).at[9].set(special)))) == repr(special)
 
 
-@pytest.mark.slow_except("*float32")
+@pytest.mark.slow
 @each(["float32", "float64"])
 def test_errors_of_groups_reach_the_last_level(dtype):
     """Each row is a tie, but for one term that its first group's sum drops."""
@@ -174,7 +174,7 @@ def test_long_products_and_variances_are_exact_whether_or_not_one_pass_is_enough
         within_an_ulp(lb.std(x)[None], root([variance]))
 
 
-@pytest.mark.slow_except("*float32")
+@pytest.mark.slow
 @each(["bfloat16", "float32", "float64"])
 def test_many_outputs_are_made_in_slabs_with_the_same_values(dtype):
     rng = np.random.default_rng(10)
@@ -219,6 +219,7 @@ def test_segments_and_prefixes_are_correctly_rounded(dtype):
     same_floats(lb.cumsum(x, 1), nearest(exact(x).cumsum(1), dtype))
 
 
+@pytest.mark.slow
 def test_long_segments_do_not_drift():
     x = np.random.default_rng(5).random((70_001, 2), np.float32)
     ids = np.arange(len(x)) % 2
@@ -251,6 +252,7 @@ def root(values):
         return as_fractions(mpmath.sqrt(mpmath.mpf(v.numerator) / v.denominator) for v in values)
 
 
+@pytest.mark.slow
 @each(WIDE + [pytest.param("float8_e4m3fn", marks=SLOW)])
 def test_variances_and_norms_are_within_an_ulp_and_never_overflow(dtype):
     rng, info = np.random.default_rng(6), jnp.finfo(dtype)
@@ -264,7 +266,7 @@ def test_variances_and_norms_are_within_an_ulp_and_never_overflow(dtype):
     within_an_ulp(norm, root((values**2).sum(1)))
 
 
-@pytest.mark.slow_except("*float32")
+@pytest.mark.slow
 @each(["bfloat16", "float32", "float64"])
 def test_other_norms_are_within_an_ulp_and_never_overflow(dtype):
     top = float(jnp.finfo(dtype).max)
@@ -292,7 +294,7 @@ def test_other_norms_keep_subnormals_and_have_gradients(ord, ndim):
     np.testing.assert_allclose(ours, theirs, atol=1e-6, strict=True)
 
 
-@pytest.mark.slow_except("*float64")
+@pytest.mark.slow
 @each(["bfloat16", "float32", "float64"])
 def test_one_subnormal_counts_wherever_it_stands(dtype):
     n, info = 20_001, jnp.finfo(dtype)

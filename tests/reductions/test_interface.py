@@ -113,6 +113,7 @@ def test_a_dtype_casts_first_and_is_the_accumulator():
         assert result == 2**-10 and result.dtype == jnp.bfloat16
 
 
+@pytest.mark.slow
 def test_a_mean_divides_by_the_true_count():
     x = jnp.zeros(100_000, jnp.bfloat16).at[0].set(101)
     expected = nearest(Fraction(101, 100_000), jnp.bfloat16)
@@ -202,6 +203,7 @@ def test_tangents_and_batches_are_exact_too():
     same_floats(jax.vmap(lambda x: lb.psum(x, "i"), axis_name="i", out_axes=None)(rows), rows[2])
 
 
+@pytest.mark.slow
 def test_sums_stay_exact_under_doubledouble():
     assert lb.doubledouble(lb.sum)(CANCELS) == CANCELS[2] != lb.doubledouble(jnp.sum)(CANCELS)
     thirds = lb.DoubleDouble(np.float32([1e30, 2e30, 5e30])) / 3
@@ -229,6 +231,7 @@ def test_float64_words_are_all_filled(x64, words):
     assert error(var, ((values - values.sum(1, keepdims=True) / 40) ** 2).sum(1) / 40) <= 64
 
 
+@pytest.mark.slow
 def test_an_audit_trusts_an_exact_sum():
     report = lb.audit(lb.sum)(CANCELS)
     assert report.trusted and report.accurate == CANCELS[2] and report.digits_lost == 0

@@ -135,6 +135,7 @@ def test_a_narrow_product_can_be_transposed():
     same_floats(transposed(np.ones((16, 32), "f4"), np.ones((32, 8), "f4")), np.full((8, 16), 32))
 
 
+@pytest.mark.slow
 def test_attention_has_a_narrow_gradient():
     def attend(q):
         return jax.nn.dot_product_attention(q, q, q).sum()

@@ -142,6 +142,7 @@ def test_the_demo_s_training_step_is_repaired():
     assert lb.audit(fixed, blame=False)(*args).digits >= 1.4
 
 
+@pytest.mark.slow
 def test_a_function_with_collectives_is_repaired():
     mesh = jax.make_mesh((4,), ("i",))
 

@@ -71,6 +71,7 @@ def test_arithmetic_far_from_one():
     assert error(lb.DoubleDouble(1 + 2j) * x.conj(), (1 + 2j) * np.conj(exact(x))) <= 16
 
 
+@pytest.mark.slow
 def test_a_gradient_through_complex_numbers():
     fun = lambda x: jnp.abs((x + 1j) ** 2 - x * x)  # noqa: E731
     assert jax.grad(lb.doubledouble(fun))(1e9) == 2
@@ -95,7 +96,7 @@ def test_fft(n, words):
     assert error(result[1][frequencies], transform(values, frequencies), norm, words) <= 16
 
 
-@pytest.mark.slow_except("shape1")
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(3, 8), (4, 7)])
 def test_real_transforms_there_and_back(shape):
     x = numbers(*shape, exponents=(0, 1)).real

@@ -74,6 +74,7 @@ def test_narrower_dtypes(dtype, words):
         assert worst(result, oracle, x, words=words) <= BOUND[words]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [6, pytest.param(1 << 14, marks=slow)])
 def test_hard_angles_leave_their_neighbours_alone(size, x64):
     # The float64 nearest to a multiple of pi/2 (Muller, "Elementary functions"), and near misses.

@@ -159,6 +159,7 @@ def test_nan_outside_the_domain_or_the_range_of_convergence(name, point, x64):
     assert np.isnan(run(name, 2, columns([point], 2)).hi).all()
 
 
+@pytest.mark.slow
 def test_huge_parameters_away_from_the_peak(x64):
     a, x = 1e20, 1e20 + 2**33
     case = Case(None, _upper_gamma_by_quadrature, [])
@@ -259,6 +260,7 @@ def test_derivatives(function, slope, points, x64):
     assert accuracy.errors(Case(None, slope, []), [x], result, 2).max() < BOUND[2]
 
 
+@pytest.mark.slow
 def test_the_audit_sees_through_a_recipe():
     x = jnp.float32([-12.5, -3, 0.5, 4])
     accurate = lb.audit(special.log_ndtr)(x).accurate

@@ -9,8 +9,8 @@ from lastbit._engine.arrays import LARGE
 from lastbit._engine.blocks import Block, Node
 from lastbit._engine.walk import Lanes, Walk
 
-_MOST_SITES = 64
-_SITES_PER_KERNEL = 4  # that compile together in the time that one kernel takes alone
+_MOST_SITES = 160
+_SITES_PER_KERNEL = 12  # that compile together in about the time that one kernel takes alone
 _LARGEST = 8 * LARGE  # elements, from which a site's dispatch costs nothing
 
 
