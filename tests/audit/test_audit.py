@@ -241,3 +241,12 @@ def test_threads_can_audit_one_function_at_once():
     with ThreadPoolExecutor(len(inputs)) as pool:
         together = list(pool.map(lambda x: str(lb.audit(drift)(x)), inputs))
     assert together == [str(lb.audit(drift)(x)) for x in inputs] and len(set(together)) > 1
+
+
+def test_a_transformed_function_is_named_as_the_repair_needs_it():
+    def loss(table, tokens):
+        return table[tokens].astype("float32").sum()
+
+    args = jnp.ones((4, 2), "bfloat16"), jnp.zeros(3000, int)
+    text = str(lb.audit(jax.jit(jax.grad(loss)))(*args))
+    assert text.startswith("grad(loss): ") and "lastbit.repair(jax.grad(loss))(*args)" in text

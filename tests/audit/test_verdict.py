@@ -47,16 +47,49 @@ def test_chaos_says_how_fast_the_error_grows_and_when_the_digits_are_gone():
     assert "chaotic" in reason(report) and "To repair" not in str(report)
 
 
+def lorenz(_, s):
+    x, y, z = s
+    return s + 0.01 * jnp.stack([10 * (y - x), x * (28 - z) - y, x * y - 8 / 3 * z])
+
+
+def predators(_, s):
+    def rate(s):
+        x, y, z = s
+        return jnp.stack([x * (1.5 - y), y * (x - 3), -z])
+
+    a = rate(s)
+    b = rate(s + 0.005 * a)
+    c = rate(s + 0.005 * b)
+    return s + 0.01 / 6 * (a + 2 * b + 2 * c + rate(s + 0.01 * c))
+
+
+def audit_steps(step, count, start):
+    return lb.audit(lambda state: lax.fori_loop(0, count, step, state))(f32(start))
+
+
 def test_chaos_from_whole_numbers_in_a_long_loop():
-    def lorenz(state):
-        def step(_, s):
-            x, y, z = s
-            return s + 0.01 * jnp.stack([10 * (y - x), x * (28 - z) - y, x * y - 8 / 3 * z])
-
-        return lax.fori_loop(0, 2500, step, state)
-
-    report = lb.audit(lorenz)(f32([-5, -7, 20]))
+    report = audit_steps(lorenz, 2500, [-5, -7, 20])
     assert report.verdict == "expected" and "chaotic" in reason(report)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("step", "count", "start"),
+    [
+        (lorenz, 300, [-5, -7, 20]),
+        (lorenz, 1000, [1, 1, 1]),
+        (lorenz, 1400, [1, 1, 1]),
+        (predators, 3000, [10, 5, 1]),
+    ],
+)
+def test_an_integrator_is_not_blamed_for_the_rounding_of_its_state(step, count, start):
+    report = audit_steps(step, count, start)
+    assert report.verdict in ("accurate", "expected") and not report.findings
+
+
+def test_a_cancellation_between_the_states_of_a_loop_is_still_faulty():
+    report = audit_steps(lambda _, t: (jnp.sqrt(1 + t * t) - 1) / t, 10, 0.57)
+    assert (report.verdict, report.findings[0].kind) == ("faulty", "cancellation")
 
 
 def test_an_unstable_recurrence_in_a_well_conditioned_problem_is_faulty():

@@ -8,7 +8,7 @@ from numbers import Real
 from typing import Any, ParamSpec
 
 from lastbit._audit import memory
-from lastbit._audit.calls import caller_for, name_of, require_concrete
+from lastbit._audit.calls import caller_for, require_concrete, title_of
 from lastbit._audit.program import Options
 from lastbit._audit.report import Report
 from lastbit._engine.deadline import Deadline
@@ -68,6 +68,6 @@ def audit(
         require_concrete(inputs)
         deadline = Deadline(seconds, is_shared=any(map(spans_processes, inputs)))
         value, program = caller.picking(outputs).call(shape, inputs, max_bytes)
-        return replace(program.report(name_of(fun), inputs, value, options, deadline), args=args)
+        return replace(program.report(title_of(fun), inputs, value, options, deadline), args=args)
 
     return audited

@@ -1,5 +1,6 @@
 """Calling a user's function under `jax.jit`, tracing it once for each signature."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -58,6 +59,17 @@ def name_of(fun: Any) -> str:
     return getattr(fun, "__name__", None) or getattr(
         getattr(fun, "func", None), "__name__", type(fun).__name__
     )
+
+
+def title_of(fun: Any) -> str:
+    """The name with its transforms, such as `grad(loss)`, which JAX itself calls `loss`."""
+    inner = getattr(fun, "__wrapped__", None)
+    if inner is None or not (inspect.isfunction(fun) or isinstance(fun, jax.stages.Wrapped)):
+        return name_of(fun)
+    transform = inspect.isfunction(fun) and _compat.transform_of(fun)
+    if transform:
+        return f"{transform}({title_of(inner)})"
+    return title_of(inner) if name_of(inner) == name_of(fun) else name_of(fun)
 
 
 def require_concrete(leaves: Sequence[Any]) -> None:

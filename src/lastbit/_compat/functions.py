@@ -37,6 +37,7 @@ _RULE_NAMES = {
     "log_ndtr": "fitted log_ndtr",  # JAX 0.10
 }
 _JIT_BOUNDARY = "reraise_with_filtered_traceback"  # all that shows of an inlined function
+_TRANSFORMS = frozenset({"grad", "value_and_grad", "vmap", "jacfwd", "jacrev", "checkpoint"})
 _DIFFERENTIATES = frozenset({"_pjit_jvp", "_pjit_linearize"})
 _OF_INLINED_FUNCTIONS = ("1/ln 10", "pi/180", "180/pi", "1/3")
 _CONSTANTS: dict[str, tuple[str, ...]] = {
@@ -143,7 +144,7 @@ def transform_of(fun: Any) -> str | None:
         return None
     maker: str = fun.__code__.co_qualname.partition(".")[0].lstrip("_")
     if maker != "api_boundary":  # JAX's traceback filter, round the function that we want
-        return maker
+        return maker if maker in _TRANSFORMS else None
     inner = inspect.getclosurevars(fun).nonlocals.get("fun")
     is_direct = inspect.isfunction(inner) and inner is not getattr(fun, "__wrapped__", None)
     return transform_of(inner) if is_direct else None

@@ -13,7 +13,7 @@ from lastbit._audit.blame.loops import Growth, Solver, growth_of
 from lastbit._audit.blame.places import Places
 from lastbit._engine.arrays import anywhere
 from lastbit._engine.backward.adjoint import Adjoint
-from lastbit._engine.backward.observation import Observation, Observer, summary_of
+from lastbit._engine.backward.observation import Observation, Observer, ratio, summary_of
 from lastbit._engine.backward.slopes import SATURATED
 from lastbit._engine.backward.tape import SEEN_STEPS, Recorder
 from lastbit._engine.deadline import Deadline
@@ -103,6 +103,13 @@ class Attribution:
         """The program as written may not lose what the compiled one does."""
         observed = min(self.compiled.largest, 1.0)
         return self.traced.largest < max(min(observed / 8, 10 * unit), observed / 300)
+
+    @property
+    def ends_by_luck(self) -> bool:
+        """Whether a loop, as written, is at some step about as wrong as the compiled result."""
+        moments = (moment for history in self.histories.values() for moment in history)
+        errors = (error for m in moments for error in map(ratio, m.errors, m.sizes))
+        return max(errors, default=0.0) >= self.compiled.largest / 8
 
 
 @anywhere

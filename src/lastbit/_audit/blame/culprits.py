@@ -16,6 +16,7 @@ from lastbit._reference.reference import FIND_A_BASIS
 
 _NEGLIGIBLE = 0.02  # of the error
 _STRONG_GAIN = 32.0
+_BY_THE_STATE = 0.25  # of the error
 _SHRINKS = 100.0  # times, from the largest partial sum to the result
 _FEW_FLIPS, _MANY_DECISIONS = 0.1, 16
 _BITS = frozenset({"bitcast_convert_type", "frexp", "_frexp"})
@@ -202,6 +203,17 @@ class Lineup:
         first, second = suspect.sources
         pairs = ((first, second), (second, first))
         return any(own and own <= {*other, *self._flow.upstream(other)} for own, other in pairs)
+
+    def passes_on_a_state(self, culprit: Culprit) -> bool:
+        """Whether the error comes from storing a loop's state, which the culprit reads and feeds.
+
+        Each step's input is that rounded state, so no other form of the step would do better.
+        """
+        flow = self._flow
+        cycle = {*flow.upstream(culprit.sites)} & {*flow.downstream(culprit.sites)}
+        stored = cycle & frozenset().union(*flow.states.values())
+        whole = sum(abs(suspect.seen.share) for suspect in self.suspects)
+        return sum(abs(self.suspects[n].seen.share) for n in stored) >= _BY_THE_STATE * whole > 0
 
     def _is_absorbed(self, suspect: Suspect) -> bool:
         """A state is at fault only where its increments lose half their digits, and that shows."""

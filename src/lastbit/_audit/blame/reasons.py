@@ -35,6 +35,13 @@ def residual(dtype: np.dtype) -> str:
     )
 
 
+def state(dtype: np.dtype) -> str:
+    return (
+        f"A loop magnifies the rounding of its own state to {dtype}, however its step is written. "
+        "Only a wider state keeps more digits."
+    )
+
+
 def ties(dtype: np.dtype) -> str:
     return f"Ordinary rounding in {dtype} decides a near tie otherwise than the reference does."
 

@@ -13,7 +13,7 @@ from lastbit._audit.blame.attribution import Attribution, Case
 from lastbit._audit.blame.conditioning import input_gap
 from lastbit._audit.blame.culprits import Culprit, Lineup
 from lastbit._audit.blame.explanation import findings_of
-from lastbit._audit.blame.loops import Growth, Solver
+from lastbit._audit.blame.loops import Growth, Solver, is_linear
 from lastbit._audit.blame.replays import contraction, distance_to_go
 from lastbit._engine.backward.slopes import SATURATED
 from lastbit._formats import precision
@@ -82,6 +82,9 @@ class Judge:
         if reason := self._basis() or self._converged():
             return (), reason
         if growth := self._growth():
+            is_bounded = not growth.blows_up and not is_linear(case.places, growth.node)
+            if is_bounded and lineup.passes_on_a_state(lineup.instability(growth)):
+                return (), reasons.chaos(growth)
             return self._unstable(growth), ""
         if found.is_by_decisions:
             return self._flips(), ""
@@ -89,11 +92,16 @@ class Judge:
             if case.solvers and self._digits >= 1:
                 return (), ""
             culprit = contraction(case, found, lineup)
+            if found.ends_by_luck and lineup.passes_on_a_state(culprit):
+                return (), reasons.state(case.dtype)
             if culprit.is_firm or self._short >= _ILL:
                 return self._unexcused([culprit]), ""
         if self._is_residual(losses := lineup.losses()):
             return (), reasons.residual(case.dtype)
-        return self._unexcused(losses) or self._unexplained(), ""
+        passing = [c for c in losses if not c.is_firm and lineup.passes_on_a_state(c)]
+        if culprits := self._unexcused([c for c in losses if c not in passing]):
+            return culprits, ""
+        return ((), reasons.state(case.dtype)) if passing else (self._unexplained(), "")
 
     def _is_residual(self, losses: Sequence[Culprit]) -> bool:
         """Whether the true result is zero, and only the difference that gives it loses digits."""

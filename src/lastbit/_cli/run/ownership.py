@@ -19,7 +19,6 @@ _LIBRARIES = [
         str(Path(__file__).parents[2]),  # lastbit itself
     )
 ]
-_TRANSFORMS = {"grad", "value_and_grad", "vmap", "jacfwd", "jacrev", "checkpoint"}
 _MOST_WRAPPERS = 100  # a mock has every attribute, so its wrappers never end
 
 
@@ -74,8 +73,7 @@ def _transform_name(fun: Any) -> str | None:
         return "doubledouble"
     from lastbit._compat import transform_of  # the script has imported JAX by now
 
-    maker = transform_of(fun)
-    return maker if maker in _TRANSFORMS else None
+    return transform_of(fun)
 
 
 def _under(transforms: list[str], origin: Origin) -> Origin:
