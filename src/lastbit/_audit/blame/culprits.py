@@ -204,16 +204,19 @@ class Lineup:
         pairs = ((first, second), (second, first))
         return any(own and own <= {*other, *self._flow.upstream(other)} for own, other in pairs)
 
+    def states_around(self, culprit: Culprit) -> set[int]:
+        """The sites that store a loop's state, which the culprit both reads and feeds."""
+        cycle = {*self._flow.upstream(culprit.sites)} & {*self._flow.downstream(culprit.sites)}
+        return cycle & frozenset().union(*self._flow.states.values())
+
     def passes_on_a_state(self, culprit: Culprit) -> bool:
-        """Whether the error comes from storing a loop's state, which the culprit reads and feeds.
+        """Whether the error comes from storing the states around the culprit.
 
         Each step's input is that rounded state, so no other form of the step would do better.
         """
-        flow = self._flow
-        cycle = {*flow.upstream(culprit.sites)} & {*flow.downstream(culprit.sites)}
-        stored = cycle & frozenset().union(*flow.states.values())
-        whole = sum(abs(suspect.seen.share) for suspect in self.suspects)
-        return sum(abs(self.suspects[n].seen.share) for n in stored) >= _BY_THE_STATE * whole > 0
+        shares = [abs(suspect.seen.share) for suspect in self.suspects]
+        stored = sum(shares[n] for n in self.states_around(culprit))
+        return stored >= _BY_THE_STATE * sum(shares) > 0
 
     def _is_absorbed(self, suspect: Suspect) -> bool:
         """A state is at fault only where its increments lose half their digits, and that shows."""

@@ -92,8 +92,9 @@ class Judge:
             if case.solvers and self._digits >= 1:
                 return (), ""
             culprit = contraction(case, found, lineup)
-            if found.ends_by_luck and lineup.passes_on_a_state(culprit):
-                return (), reasons.state(case.dtype)
+            if found.ends_by_luck and lineup.states_around(culprit):
+                firm = [loss for loss in lineup.losses() if loss.is_firm]
+                return self._unexcused(firm), reasons.state(case.dtype)
             if culprit.is_firm or self._short >= _ILL:
                 return self._unexcused([culprit]), ""
         if self._is_residual(losses := lineup.losses()):
