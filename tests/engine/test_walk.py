@@ -257,3 +257,15 @@ def test_a_block_is_cut_between_its_layers_and_not_where_they_are_wide(monkeypat
     monkeypatch.setattr(blocks, "_SEGMENT", 3000)
     block = Subject(jax.make_jaxpr(layers)(np.ones(64, f32))).graph.block
     assert [block.nodes[cut - 1].site.name for cut in block.cuts[1:]] == ["reduce_sum"] * 3
+
+
+def test_the_tape_keeps_no_attention_matrix_of_a_long_input():
+    def layers(x):
+        for _ in range(20):
+            x = jax.nn.softmax(x @ x.T / 8) @ x
+        return x
+
+    tokens = jax.ShapeDtypeStruct((8192, 64), f32)
+    block = Subject(jax.make_jaxpr(layers)(tokens)).graph.block
+    kept = [block.nodes[cut - 1].site.out_avals[0].shape for cut in block.cuts[1:]]
+    assert kept == [tokens.shape] * 19

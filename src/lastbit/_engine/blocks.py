@@ -17,7 +17,7 @@ from lastbit._interpreter.walk import CALLBACKS, is_sampler
 
 _REARRANGES = frozenset({"broadcast_in_dim", "reshape", "rev", "squeeze", "transpose"})
 _SEGMENT = 1 << 22  # elements, which the adjoint computes again and holds at once
-_LONGEST = 8  # times that
+_LONGEST = 8  # times that, unless longer segments save memory
 _MOST_KEPT = 16  # a narrow place keeps one element in so many of its segment's
 
 
@@ -62,6 +62,10 @@ class Node:
     def floats(self) -> list[bool]:
         """Which results are floats."""
         return [has_float_dtype(aval) for aval in self.site.out_avals]
+
+    @functools.cached_property
+    def sizes(self) -> list[int]:
+        return [getattr(aval, "size", 0) for aval in self.site.out_avals]
 
     @functools.cached_property
     def is_dear(self) -> bool:
@@ -133,19 +137,28 @@ class Block:
         return self
 
 
-def _cuts(nodes: Sequence[Node]) -> Iterator[int]:
-    """The tape keeps all that is alive at a cut. So a segment runs on to a narrow place, such as
-    the end of a layer, if one comes soon."""
-    made, kept = 0, 0
+def _cuts(nodes: Sequence[Node]) -> list[int]:
+    """Those of the shortest segments with which the adjoint holds about the fewest elements."""
+    total = sum(sum(node.sizes) for node in nodes)
+    doublings = range((total // (_LONGEST * _SEGMENT)).bit_length() + 1)
+    options = [_segments(nodes, _LONGEST * _SEGMENT << n) for n in doublings]
+    return next(cuts for held, cuts in options if held <= 1.25 * min(options)[0])
+
+
+def _segments(nodes: Sequence[Node], longest: int) -> tuple[int, list[int]]:
+    """The elements held at once, and the cuts. The tape keeps all that is alive at a cut, so a
+    segment runs on to a narrow place, such as the end of a layer, if one comes soon."""
+    cuts, made, kept, taped, held = [], 0, 0, 0, 0
     alive: dict[int, int] = {}
     for position, node in enumerate(nodes):
-        if made > _SEGMENT and (kept * _MOST_KEPT <= made or made > _LONGEST * _SEGMENT):
-            yield position
-            made, kept, alive = 0, 0, {}
-        sizes = [getattr(aval, "size", 0) for aval in node.site.out_avals]
-        alive.update(zip(node.outputs, sizes, strict=True))
-        made += sum(sizes)
-        kept += sum(sizes) - sum(alive.pop(slot, 0) for slot in node.dead)
+        if made > _SEGMENT and (kept * _MOST_KEPT <= made or made > longest):
+            cuts.append(position)
+            made, kept, taped, alive = 0, 0, taped + kept, {}
+        alive.update(zip(node.outputs, node.sizes, strict=True))
+        made += sum(node.sizes)
+        kept += sum(node.sizes) - sum(alive.pop(slot, 0) for slot in node.dead)
+        held = max(held, taped + made)
+    return held, cuts
 
 
 def is_input(site: Site) -> bool:
