@@ -66,8 +66,7 @@ def title_of(fun: Any) -> str:
     inner = getattr(fun, "__wrapped__", None)
     if inner is None or not (inspect.isfunction(fun) or isinstance(fun, jax.stages.Wrapped)):
         return name_of(fun)
-    transform = inspect.isfunction(fun) and _compat.transform_of(fun)
-    if transform:
+    if inspect.isfunction(fun) and (transform := _compat.transform_of(fun)):
         return f"{transform}({title_of(inner)})"
     return title_of(inner) if name_of(inner) == name_of(fun) else name_of(fun)
 

@@ -166,7 +166,7 @@ def _rests(x: Words, count: Array | int, most: int, width: int) -> Array:
     return heads
 
 
-def _gemm(a: Array, b: Array) -> Array:
+def gemm(a: Array, b: Array) -> Array:
     return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
 
 
@@ -179,9 +179,9 @@ def _slices_needed(
         jnp.where(x == 0, 0, jnp.abs(y) + 2.0**-60).astype(np.float32)
         for x, y in zip(heads, scaled, strict=True)
     ]
-    magnitude = _gemm(*sizes).astype(FLOAT64)
+    magnitude = gemm(*sizes).astype(FLOAT64)
     counter = np.float32 if heads[0].shape[2] <= 1 << 24 else np.float64
-    terms = _gemm(*((x != 0).astype(counter) for x in heads)).astype(FLOAT64)
+    terms = gemm(*((x != 0).astype(counter) for x in heads)).astype(FLOAT64)
     # With c slices, each nonzero term leaves at most (c + 3)/2·2**(-c·(width + 1)) to the
     # rounded products, and a rounded sum of t terms is within (t + c + 2)·u of their magnitudes.
     needed = jnp.ones(magnitude.shape, np.int32)
@@ -213,7 +213,7 @@ def _by_slices(a: Words, b: Words, bits: int, entrywise: bool) -> tuple[Words, A
 
     # All that the exact products leave out is small enough for rounded ones.
     def add_rounded(i: Array, so_far: Array) -> Array:
-        return so_far + _gemm(jnp.where(i == count, a_rests[i], a_slice(i)), b_rests[count - i])
+        return so_far + gemm(jnp.where(i == count, a_rests[i], a_slice(i)), b_rests[count - i])
 
     leftover = loops.fori_loop(0, count + 1, add_rounded, jnp.zeros(powers.shape))
     largest_first = jnp.array([(i, n - i) for n in range(most) for i in range(n + 1)], np.int32)
@@ -221,7 +221,7 @@ def _by_slices(a: Words, b: Words, bits: int, entrywise: bool) -> tuple[Words, A
 
     def add_exact(number: Array, so_far: Words) -> Words:
         i, j = largest_first[products - 1 - number]
-        return so_far + _gemm(a_slice(i), _slice(b_rests[j], j, width))
+        return so_far + gemm(a_slice(i), _slice(b_rests[j], j, width))
 
     result = loops.fori_loop(0, products, add_exact, Words([leftover], a.count))
     return ldexp(result, powers), doubtful

@@ -19,7 +19,7 @@ from lastbit._words.container import Words, move
 from lastbit._words.fusion import fence, kernel
 from lastbit._words.linalg import matrices, qr
 from lastbit._words.linalg.matrices import adjoint, identity, indices, join, pick
-from lastbit._words.matmul import matmul
+from lastbit._words.matmul import gemm, matmul
 from lastbit._words.order import canonical, where
 
 _COUPLED = 2.0**-26  # two values share a cluster if their entry exceeds this much of their gap
@@ -28,10 +28,6 @@ _NOISE = 2  # in units of 2**-bits times the matrix's norm: an entry that counts
 _SETTLED = 6  # in the same units: the largest entry that may stay off the diagonal
 _MOST_ROUNDS = 24  # each gains some 50 bits, or 26 beside a cluster
 _MOST_NEWTON_STEPS = 6
-
-
-def _dot(a: Array, b: Array) -> Array:
-    return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
 
 
 def _dagger(x: Array) -> Array:
@@ -101,7 +97,7 @@ def _eigen_rotation(
     linked = jnp.abs(entries) > jnp.maximum(_COUPLED * jnp.abs(gaps), noise)
     clusters = _diagonalize_clusters(entries, gaps, _cluster_starts(linked))
     q, apart = clusters.rotation, ~clusters.together
-    entries = _dot(_dagger(q), _dot(jnp.where(apart, entries, 0), q))
+    entries = gemm(_dagger(q), gemm(jnp.where(apart, entries, 0), q))
     return q, _angles(entries, clusters.start_gaps + _differences(clusters.offsets), apart)
 
 
@@ -140,7 +136,7 @@ def _singular_rotations(
     offsets = jnp.where(small, s - values[:, :1], clusters.offsets)
     values = jnp.where(small, s, pick(values, starts, 1) + offsets)
     rest = jnp.where(both_small, 0, jnp.where(clusters.together, skew, off_diagonal))
-    rest = _dot(_dagger(left), _dot(rest, right))
+    rest = gemm(_dagger(left), gemm(rest, right))
     hermitian = (rest + _dagger(rest)) / 2
     alike = _angles(hermitian, clusters.start_gaps + _differences(offsets), ~clusters.together)
     apart = _angles(rest - hermitian, values[:, :, None] + values[:, None, :], ~both_small)
@@ -198,7 +194,7 @@ def _refine(
         done = old_excess <= _SETTLED
         return (
             where(jnp.tile(done, (copies, 1, 1)), old_bases, bases),
-            sum((_dot(q, term) for term in angles), Words([q], a.count)),
+            sum((gemm(q, term) for term in angles), Words([q], a.count)),
             where(done[:, 0], old_values, values),
             jnp.where(done, old_excess, _peak(off_diagonal) / level),
             rounds + 1,
