@@ -1,6 +1,6 @@
 """JAX's control flow on pytrees that hold `Words`, which cross each boundary packed."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -47,10 +47,6 @@ def fori_loop(start: Any, stop: Any, step: Callable[[Any, Any], Any], initial: A
     """As `lax.fori_loop`; Python bounds give an int32 index."""
     start, stop = (np.int32(n) if isinstance(n, int) else n for n in (start, stop))
     return unpack(lax.fori_loop(start, stop, _on_packed(step), pack(initial)))
-
-
-def switch(index: Any, branches: Sequence[Callable[..., Any]], *operands: Any) -> Any:
-    return unpack(lax.switch(index, [_on_packed(b) for b in branches], *pack(operands)))
 
 
 def cond(
