@@ -61,6 +61,7 @@ def audit(
     options = Options(elementwise, blame, max_bytes, metric_of(metric))
     splitter = ArgumentSplitter(fun, static_argnums, static_argnames)
     caller = caller_for(fun)
+    title = title_of(fun)
 
     @functools.wraps(fun, updated=())
     def audited(*args: P.args, **kwargs: P.kwargs) -> Report:
@@ -68,6 +69,6 @@ def audit(
         require_concrete(inputs)
         deadline = Deadline(seconds, is_shared=any(map(spans_processes, inputs)))
         value, program = caller.picking(outputs).call(shape, inputs, max_bytes)
-        return replace(program.report(title_of(fun), inputs, value, options, deadline), args=args)
+        return replace(program.report(title, inputs, value, options, deadline), args=args)
 
     return audited

@@ -15,7 +15,7 @@ class Dataflow:
     def __init__(self, graph: Graph, inputs: int) -> None:
         self.operands: list[list[Sites]] = [[] for _ in graph.nodes]
         self.tests: dict[Node, Sites] = {}  # the sites that decide whether each while loop goes on
-        self.states: dict[Node, Sites] = {}  # the sites whose results each loop carries
+        self.states: Sites = _NONE  # the sites whose results a loop carries
         given = [frozenset([-1 - i]) for i in range(inputs)]
         self.arguments: list[Sites] = [_NONE] * len(graph.nodes)  # that each site reads itself
         self.outputs = list(map(_made, self._follow(graph.block, given)))
@@ -56,7 +56,7 @@ class Dataflow:
             if grown == given[carry]:
                 break
             given = [*given[: carry.start], *grown, *given[carry.stop :]]
-        self.states[node] = _made(_NONE.union(*results[: loop.carried]))
+        self.states |= _made(_NONE.union(*results[: loop.carried]))
         if loop.test:
             self.tests[node] = _made(self._follow(loop.test, given)[0])
         return [own | sites for sites in (*grown, *results[loop.carried :])]

@@ -207,7 +207,7 @@ class Lineup:
     def states_around(self, culprit: Culprit) -> set[int]:
         """The sites that store a loop's state, which the culprit both reads and feeds."""
         cycle = {*self._flow.upstream(culprit.sites)} & {*self._flow.downstream(culprit.sites)}
-        return cycle & frozenset().union(*self._flow.states.values())
+        return cycle & self._flow.states
 
     def passes_on_a_state(self, culprit: Culprit) -> bool:
         """Whether the error comes from storing the states around the culprit.

@@ -10,7 +10,7 @@ from jax.scipy.linalg import lu_solve
 from lastbit._words import loops
 from lastbit._words.container import Words
 from lastbit._words.fusion import fence, kernel
-from lastbit._words.matmul import matmul
+from lastbit._words.matmul import gemm, matmul
 
 _SETTLED = 4  # the backward error to reach in every row, in units of 2**-bits
 _LEAST_GAIN = 16  # for each step; a slower one means that float64 cannot resolve the matrix
@@ -26,7 +26,7 @@ def solve(a: Words, b: Words, *, bits: int) -> tuple[Words, Array]:
         x, residual, error, _ = state
         x = fence(x + lu_solve((factors, swaps), residual))
         residual = (b - matmul(a, x, bits=bits)).head
-        scale = jnp.matmul(sizes, jnp.abs(x.head), precision=lax.Precision.HIGHEST) + abs(b.head)
+        scale = gemm(sizes, jnp.abs(x.head)) + abs(b.head)
         # Near either end of the range, a small residual proves nothing.
         telling = (scale > 2.0 ** (bits - 1020)) & (scale < np.inf)
         relative = jnp.where(telling, jnp.abs(residual) / scale, jnp.where(scale == 0, 0, np.inf))
