@@ -10,7 +10,7 @@ from jax import lax
 
 import lastbit as lb
 from lastbit._audit.blame import examiner
-from lastbit._engine import blocks, products
+from lastbit._engine import blocks, chains, products
 from lastbit._engine.backward import tape
 from lastbit._engine.shadow import Shadow
 from lastbit._engine.subject import Subject
@@ -256,10 +256,12 @@ def test_a_block_is_cut_between_its_layers_and_not_where_they_are_wide(monkeypat
 
     monkeypatch.setattr(blocks, "_SEGMENT", 3000)
     block = Subject(jax.make_jaxpr(layers)(np.ones(64, f32))).graph.block
-    assert [block.nodes[cut - 1].site.name for cut in block.cuts[1:]] == ["reduce_sum"] * 3
+    assert [block.schedule[cut - 1].site.name for cut in block.cuts[1:]] == ["reduce_sum"] * 3
 
 
-def test_the_tape_keeps_no_attention_matrix_of_a_long_input():
+def test_the_tape_keeps_no_attention_matrix_of_a_long_input(monkeypatch):
+    monkeypatch.setattr(chains, "TILE", 1 << 40)  # as on an accelerator
+
     def layers(x):
         for _ in range(20):
             x = jax.nn.softmax(x @ x.T / 8) @ x
@@ -267,5 +269,5 @@ def test_the_tape_keeps_no_attention_matrix_of_a_long_input():
 
     tokens = jax.ShapeDtypeStruct((8192, 64), f32)
     block = Subject(jax.make_jaxpr(layers)(tokens)).graph.block
-    kept = [block.nodes[cut - 1].site.out_avals[0].shape for cut in block.cuts[1:]]
-    assert kept == [tokens.shape] * 19
+    kept = [block.schedule[cut - 1].sizes for cut in block.cuts[1:]]
+    assert kept == [[tokens.size]] * 19

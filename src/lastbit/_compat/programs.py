@@ -115,6 +115,22 @@ def rewritten(jaxpr: Any, rewrite: Callable[[Equation], Equation]) -> Any:
     return _ClosedJaxpr(rewritten(jaxpr.jaxpr, rewrite), jaxpr.consts)
 
 
+def with_shapes(
+    equation: Equation, given: Sequence[Any], made: Sequence[Any], params: dict[str, Any]
+) -> Equation:
+    """`equation` with other shapes of its operands and results, and some other parameters."""
+
+    def shaped(atom: Any, shape: Any) -> Any:
+        aval = core.ShapedArray(shape, atom.aval.dtype, atom.aval.weak_type)
+        return atom if shape == atom.aval.shape else core.Var(aval)
+
+    return equation.replace(
+        invars=list(map(shaped, equation.invars, given)),
+        outvars=list(map(shaped, equation.outvars, made)),
+        params=equation.params | params,
+    )
+
+
 def static_arguments(fun: Any) -> tuple[Any, Any]:
     """The `static_argnums` and `static_argnames` of a jitted function; None for any other."""
     info = getattr(fun, "_jit_info", None) if isinstance(fun, jax.stages.Wrapped) else None

@@ -2,7 +2,7 @@
 
 import enum
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -52,7 +52,7 @@ class Node:
     loop: Loop | None = None
     branches: Sequence["Block"] = ()
     dead: Sequence[int] = ()  # the slots that nothing reads afterwards
-    sources: Sequence[frozenset[int]] = ()  # for each operand, the sites that made it
+    sources: list[frozenset[int]] = field(default_factory=list)  # the sites that made each operand
 
     @property
     def site(self) -> Site:
@@ -92,12 +92,13 @@ class Node:
 
 @dataclass(eq=False)
 class Block:
-    """Its inputs are its first slots."""
+    """Its inputs are its first slots. In the `schedule`, a chain may stand for several nodes."""
 
     slots: list[Any]  # each constant, and None for the others
     nodes: list[Node] = field(default_factory=list)
     outputs: list[int] = field(default_factory=list)
-    cuts: list[int] = field(default_factory=lambda: [0])  # where each segment of nodes starts
+    schedule: list[Node] = field(default_factory=list)
+    cuts: list[int] = field(default_factory=lambda: [0])  # where each of its segments starts
 
     @functools.cached_property
     def exact_slots(self) -> list[Any]:
@@ -116,7 +117,7 @@ class Block:
     def last_products(self) -> set[Node]:
         """The dear nodes that make its outputs."""
         outputs = set(self.outputs)
-        return {node for node in self.nodes if node.is_dear and outputs.issuperset(node.outputs)}
+        return {node for node in self.schedule if node.is_dear and outputs.issuperset(node.outputs)}
 
     def every_node(self) -> Iterator[Node]:
         for node in self.nodes:
@@ -124,16 +125,19 @@ class Block:
             for block in node.blocks:
                 yield from block.every_node()
 
-    def close(self, outputs: list[int]) -> "Block":
+    def close(self, outputs: list[int], plan: Callable[..., list[Node]] | None = None) -> "Block":
         self.outputs, read = outputs, set(outputs)
         live = []
         for node in reversed(self.nodes):
             if node.site.name != "transpose" or node.outputs[0] in read:  # or else it was undone
-                node.dead = list({*node.inputs, *node.outputs} - read)
                 read.update(node.inputs)
                 live.append(node)
         self.nodes = live[::-1]
-        self.cuts += _cuts(self.nodes)
+        self.schedule, read = plan(self.nodes, outputs) if plan else self.nodes, set(outputs)
+        for node in reversed(self.schedule):
+            node.dead = list({*node.inputs, *node.outputs} - read)
+            read.update(node.inputs)
+        self.cuts += _cuts(self.schedule)
         return self
 
 

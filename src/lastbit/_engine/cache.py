@@ -96,6 +96,9 @@ class _Entry:
         self.results = structures[0]
         self._size = max((getattr(a, "size", 0) for a in (*avals, *jaxpr.out_avals)), default=0)
         is_small = self._size <= SMALL
+        # Compiled, a kernel that only hands on its operands would copy them.
+        given = {id(variable): i for i, variable in enumerate(jaxpr.jaxpr.invars)}
+        self._handed_on = [given.get(id(variable)) for variable in jaxpr.jaxpr.outvars]
         self.traced = jax.jit(jaxpr_as_fun(jaxpr))
         options = _compat.quick_compilation(is_small and not is_faithful)
         self._compiled = jax.jit(jaxpr_as_fun(jaxpr), compiler_options=options)
@@ -107,6 +110,8 @@ class _Entry:
             self._most_runs = (_TO_START_COMPILING + self._host.written * _TO_COMPILE) / each
 
     def __call__(self, leaves: Sequence[Any], runs: int) -> Sequence[Any]:
+        if None not in self._handed_on:
+            return [leaves[i] for i in self._handed_on if i is not None]
         if self._host is not None and runs <= self._most_runs:
             try:
                 return self._host(leaves)

@@ -28,7 +28,7 @@ class Dataflow:
         slots = inputs + [_NONE] * (len(block.slots) - len(inputs))
         for node in block.nodes:
             given = [slots[slot] for slot in node.inputs]
-            node.sources = list(map(_made, given))
+            node.sources[:] = map(_made, given)  # in place, since its tiles share the list
             if node.number >= 0:
                 self.operands[node.number] = node.sources
                 self.arguments[node.number] = frozenset(-1 - i for s in given for i in s if i < 0)

@@ -20,6 +20,7 @@ from lastbit._arithmetics.widened import Widened
 from lastbit._engine.arrays import LARGE
 from lastbit._engine.blocks import Block, Kind, Loop, Node
 from lastbit._engine.cache import Devices, Kernel
+from lastbit._engine.chains import with_chains
 from lastbit._engine.values import Pair, wide_dtype
 from lastbit._interpreter import movement
 from lastbit._interpreter.arithmetic import Call, Run, has_float_dtype
@@ -112,7 +113,9 @@ class Graph:
 
     def _block(self, inputs: int, runs: int, devices: Devices | None, fill: Any) -> Block:
         place = _Place(Block([None] * inputs), inputs, runs, devices)
-        return place.block.close(list(map(_slot, fill(place, list(range(inputs))))))
+        outputs = list(map(_slot, fill(place, list(range(inputs)))))
+        # An accelerator would finish a tile sooner than Python can start the next.
+        return place.block.close(outputs, with_chains if jax.default_backend() == "cpu" else None)
 
     def _inline(self, place: _Place, jaxpr: Any, inputs: list[Any], caller: Site | None) -> Any:
         constants = zip(jaxpr.jaxpr.constvars, jaxpr.consts, strict=True)

@@ -62,6 +62,10 @@ class Replay(Lanes):
         """For one replay: a long loop is compiled with just these modes."""
         return cls(words, perturbed, modes, tuple(frozenset({Mode(mode)}) for mode in modes))
 
+    @property
+    def scales_tensors(self) -> bool:
+        return self.narrow is not None and self.narrow.itemsize == 1
+
     def slots(self, block: Block) -> list[Any]:
         return block.exact_slots.copy()
 

@@ -21,7 +21,7 @@ class StreamingWalk(Walk):
         read = {slot for node in block.nodes for slot in node.inputs}
         once = (slot for slot in set(block.outputs) - read if block.outputs.count(slot) == 1)
         self._numbers = {slot: block.outputs.index(slot) for slot in once}
-        self._nodes, self._finish = set(block.nodes), finish
+        self._nodes, self._finish = set(block.schedule), finish
 
     def _finished(self, slots: Sequence[int], values: Sequence[Any], row: Any) -> list[Any]:
         return [

@@ -16,6 +16,7 @@ from lastbit._engine.blocks import Block, Kind, Loop, Node
 from lastbit._engine.cache import SMALL
 from lastbit._engine.deadline import Deadline
 from lastbit._engine.shards import to_host
+from lastbit._engine.tiles import Chain, joined
 from lastbit._engine.values import blank, put, taken
 from lastbit._interpreter.arithmetic import has_float_dtype
 
@@ -44,6 +45,11 @@ class Lanes(abc.ABC):
     @abc.abstractmethod
     def carried(self, x: Any, dtype: np.dtype) -> Any:
         """A float that was traced as `dtype`, in a form whose type depends on nothing else."""
+
+    @property
+    def scales_tensors(self) -> bool:
+        """Whether an element's rounding may depend on all the others."""
+        return False
 
     def decision(self, x: Any) -> Any:
         """What later sites read of a result that is no float."""
@@ -147,7 +153,7 @@ class Walk:
     def block(self, block: Block, inputs: Sequence[Any]) -> list[Any]:
         values = self.start(block, inputs)
         self._dispatched += len(block.nodes)
-        for position, node in enumerate(block.nodes):
+        for position, node in enumerate(block.schedule):
             self.assign(node, self.visit(block, position, values), values)
             for slot in node.dead:
                 values[slot] = None
@@ -159,7 +165,7 @@ class Walk:
         return values
 
     def visit(self, block: Block, position: int, values: list[Any]) -> list[Any]:
-        node = block.nodes[position]
+        node = block.schedule[position]
         return self.run(node, [values[slot] for slot in node.inputs])
 
     def assign(self, node: Node, results: list[Any], values: list[Any]) -> None:
@@ -170,6 +176,10 @@ class Walk:
         if node.kind is Kind.MOVE:
             return self.lanes.move(node, operands)
         self.deadline.check()
+        if isinstance(node, Chain):
+            tiles = node.tiles(operands, self.lanes.scales_tensors)
+            parts = [self.block(tile.block, tile.of(operands, node.input_axes)) for tile in tiles]
+            return list(map(joined, zip(*parts, strict=True), node.output_axes))
         try:
             if node.loop:
                 return self.loop(node, operands)

@@ -13,8 +13,9 @@ from lastbit._audit.blame.loops import Growth, Solver, growth_of
 from lastbit._audit.blame.places import Places
 from lastbit._engine.arrays import anywhere
 from lastbit._engine.backward.adjoint import Adjoint
-from lastbit._engine.backward.observation import Observation, Observer, ratio, summary_of
+from lastbit._engine.backward.observation import Observation, Observer
 from lastbit._engine.backward.slopes import SATURATED
+from lastbit._engine.backward.summaries import ratio, summary_of
 from lastbit._engine.backward.tape import SEEN_STEPS, Recorder
 from lastbit._engine.deadline import Deadline
 from lastbit._engine.replay import Replay

@@ -10,7 +10,8 @@ import numpy as np
 from lastbit._audit.blame.attribution import Attribution
 from lastbit._audit.blame.places import Places
 from lastbit._audit.locations import locate
-from lastbit._engine.backward.observation import Observation, ratio
+from lastbit._engine.backward.observation import Observation
+from lastbit._engine.backward.summaries import ratio
 from lastbit._engine.backward.tape import Moment
 from lastbit._engine.blocks import Node
 from lastbit._formats import precision

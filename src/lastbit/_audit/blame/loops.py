@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from lastbit._audit.blame.places import CASTS, Places
 from lastbit._audit.blame.suspects import ADDITIONS, SUMS
 from lastbit._audit.locations import locate
-from lastbit._engine.backward.observation import ratio
+from lastbit._engine.backward.summaries import ratio
 from lastbit._engine.backward.tape import Moment
 from lastbit._engine.blocks import Node
 from lastbit._engine.dataflow import spread

@@ -11,13 +11,15 @@ from typing import Any
 import numpy as np
 
 from lastbit._engine.arrays import anywhere
-from lastbit._engine.backward.observation import Observer, Summary, summary_of
+from lastbit._engine.backward.observation import Observer, Sighting
 from lastbit._engine.backward.reversal import Cotangents, Reversal
 from lastbit._engine.backward.slopes import SATURATED, saturated
 from lastbit._engine.backward.spans import span_reverser
+from lastbit._engine.backward.summaries import Summary, summary_of
 from lastbit._engine.backward.tape import Mark, Recorder, Tape
 from lastbit._engine.blocks import Node
 from lastbit._engine.shards import to_host
+from lastbit._engine.tiles import Chain
 from lastbit._engine.values import Pair, error_of
 from lastbit._engine.walk import Steps, compiled
 
@@ -53,6 +55,7 @@ class Adjoint(Reversal):
         self._per_flip, self._peaks = np.float64(seeks_flips), 0
         self._iterations: list[int] = []
         self._recent: deque[tuple[Any, Pair, Summary]] = deque(maxlen=5)
+        self._tiles: dict[int, Sighting] | None = None  # of a chain's sites, by their own slots
 
     def is_one_site(self, node: Node, trail: Any) -> bool:
         return bool(trail.is_one_site)
@@ -80,9 +83,24 @@ class Adjoint(Reversal):
             found = saturated(flow, list(before.values()), [operands[i] for i in before])
             before = dict(zip(before, found, strict=True))
             read = {i: summary_of(c, operands[i]) for i, c in before.items()}
-        iteration = self._iterations[0] if self._iterations else None
-        self._observer.see(node, (operands, results), (before, after), (read, made), iteration)
+        seen = Sighting.of(node, (operands, results), (before, after), (read, made))
+        if self._tiles is None:
+            self._see(seen)
+        else:
+            self._tiles[node.outputs[0]] = seen.beside(self._tiles.get(node.outputs[0]))
         return before
+
+    def _see(self, sighting: Sighting) -> None:
+        self._observer.see(sighting, self._iterations[0] if self._iterations else None)
+
+    def chain(self, chain: Chain, operands: Any, seeds: list[Any]) -> dict[int, Any]:
+        """The observer gets all the tiles of a site as one run."""
+        self._tiles = {} if chain.tiles(operands)[1:] else None
+        found = super().chain(chain, operands, seeds)
+        for sighting in (self._tiles or {}).values():
+            self._see(sighting)
+        self._tiles = None
+        return found
 
     def branch(self, node: Node, operands: Any, results: Any, trail: Any, seeds: Any) -> list[Any]:
         block, tape = trail.taken

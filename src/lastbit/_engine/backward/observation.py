@@ -15,6 +15,7 @@ import numpy as np
 
 from lastbit import _compat
 from lastbit._engine.arrays import BLOCK, LARGE, anywhere, by_blocks, is_readable
+from lastbit._engine.backward.summaries import Summary, merged, ratio
 from lastbit._engine.blocks import Node
 from lastbit._engine.cache import SMALL
 from lastbit._engine.shards import to_host
@@ -22,7 +23,6 @@ from lastbit._engine.values import (
     Pair,
     error_of,
     exact_of,
-    finite_or_zero,
     in_float64,
     program_of,
     terms_of,
@@ -33,64 +33,6 @@ from lastbit._interpreter.arithmetic import has_float_dtype
 GAIN, _LASTING_GAIN = 8.0, 3.0
 _ROUNDING = 0.5  # the level of one rounding
 _NEGLIGIBLE, _NOTABLE = 1e-4, 0.02  # shares, from which a small and a large site are worth a look
-
-
-class Summary(NamedTuple):
-    flow: float
-    weighted_size: float
-    weighted_error: float
-    wrong: float  # elements that are NaN or infinite on one side only
-    largest_error: float = 0.0
-    largest: float = 0.0
-    smallest: float = math.inf  # of those that are not zero
-
-    @property
-    def relative_error(self) -> float:
-        return ratio(self.weighted_error, self.weighted_size)
-
-    @property
-    def normwise_error(self) -> float:
-        return 1.0 if self.wrong else min(ratio(self.largest_error, self.largest), 1.0)
-
-
-def ratio(error: float, size: float) -> float:
-    return error / size if size else math.inf if error else 0.0
-
-
-def _sizes(xp: Any, x: Any, wrong: Any) -> Any:
-    sizes = xp.abs(in_float64(xp, terms_of(exact_of(x))[0]))
-    return sizes if wrong is None else finite_or_zero(xp, sizes)
-
-
-def _inner(xp: Any, a: Any, b: Any) -> Any:
-    return np.einsum("i,i", a.ravel(), b.ravel()) if xp is np else (a * b).sum()
-
-
-@by_blocks
-def _summary(xp: Any, cotangent: Any, x: Pair) -> Any:
-    error, wrong = error_of(xp, x)
-    gaps, sizes = xp.abs(error), _sizes(xp, x, wrong)
-    row = [0.0, 0.0, 0.0, 0.0 if wrong is None else wrong.sum()]
-    if cotangent is not None:
-        cotangent = cotangent.astype(error.dtype, copy=False)
-        weights = xp.abs(cotangent)
-        row[0] = _inner(xp, cotangent, error).real
-        row[1:3] = _inner(xp, weights, sizes), _inner(xp, weights, gaps)
-    smallest = sizes.min(initial=np.inf) if xp is np else 0
-    if smallest == 0:
-        smallest = xp.where(sizes > 0, sizes, np.inf).min(initial=np.inf)
-    return xp.array([*row, gaps.max(initial=0), sizes.max(initial=0), smallest], float)
-
-
-def summary_of(cotangent: Any, x: Pair) -> Summary:
-    figures = _summary(cotangent, x).T.tolist()
-    return Summary._make([*map(sum, figures[:4]), *map(max, figures[4:6]), min(figures[6])])
-
-
-def extent_of(x: Pair) -> tuple[float, float]:
-    """The largest error, which is infinite for a wrong NaN, and the largest true size."""
-    summary = summary_of(None, x)
-    return math.inf if summary.wrong else summary.largest_error, summary.largest
 
 
 @anywhere
@@ -196,6 +138,38 @@ class Observation:
         return max(self.errors, default=0.0)
 
 
+class Sighting(NamedTuple):
+    """One run of a site. The next three fields are pairs: of the operands, and of the results."""
+
+    node: Node
+    values: tuple[list[Any], list[Any]]
+    cotangents: tuple[dict[int, Any], list[Any]]
+    summaries: tuple[dict[int, Summary], dict[int, Summary]]
+    flips: dict[int, np.ndarray]  # of a result that is no float: how many differ, of how many
+    rank: tuple[float, ...]
+
+    @classmethod
+    def of(cls, node: Node, values: Any, cotangents: Any, summaries: Any) -> "Sighting":
+        decided = ((i, x) for i, x in enumerate(values[1]) if not node.floats[i] and can_flip(x))
+        flips = {i: np.array([int(to_host(flips_of(x))), x.program.size]) for i, x in decided}
+        made = summaries[1].values()
+        rank = [bool(summary.wrong) for summary in made] + [count for count, _ in flips.values()]
+        rank += [figure for s in made for figure in (s.weighted_error, s.largest_error)]
+        return cls(node, values, cotangents, summaries, flips, tuple(rank))
+
+    def beside(self, other: "Sighting | None") -> "Sighting":
+        """Two tiles as one. It keeps the elements of the worse."""
+        if other is None:
+            return self
+        read, made = (
+            {i: merged([own[i], theirs[i]]) for i in own}
+            for own, theirs in zip(self.summaries, other.summaries, strict=True)
+        )
+        flips = {i: counts + other.flips[i] for i, counts in self.flips.items()}
+        worse = max(other, self, key=lambda tile: tile.rank)
+        return worse._replace(summaries=(read, made), flips=flips)
+
+
 class Observer:
     """`unit` is the working dtype's unit roundoff, and `level` that of the result.
 
@@ -215,16 +189,9 @@ class Observer:
             seen.magnified += flow * seen._loses
             seen.flipped = max(seen.flipped, flipped / steps)
 
-    def see(
-        self,
-        node: Node,
-        values: tuple[list[Any], list[Any]],
-        cotangents: tuple[dict[int, Any], list[Any]],
-        summaries: tuple[dict[int, Summary], dict[int, Summary]],
-        iteration: int | None,
-    ) -> None:
-        """Each argument is a pair: of the operands, and of the results."""
-        seen, (_, results), (before, after) = self.sites[node.number], values, summaries
+    def see(self, sighting: Sighting, iteration: int | None) -> None:
+        node, values, cotangents, (before, after), flips, _ = sighting
+        seen, results = self.sites[node.number], values[1]
         seen.runs += 1
         errors = [after[i].normwise_error if i in after else 0.0 for i in range(len(results))]
         seen.errors = tuple(map(max, errors, seen.errors or errors))
@@ -249,9 +216,9 @@ class Observer:
             seen.addend = ratio(min(sizes), result.weighted_size) if len(sizes) > 1 else 0.0
 
         cost = 1e3 * abs(flow) if seen._loses else abs(share) + 1e-3 * abs(flow)
-        for i, x in enumerate(results):
-            if not node.floats[i] and can_flip(x) and (flips := int(to_host(flips_of(x)))):
-                seen.flipped = max(seen.flipped, flips / x.program.size)
+        for i, (count, size) in flips.items():
+            if count:
+                seen.flipped = max(seen.flipped, float(count / size))
                 shown, cost = (shown, cost) if after else (i, math.inf)
         is_cheap = program_of(results[shown]).size <= SMALL
         is_first = iteration is not None and not seen.worst

@@ -1,6 +1,7 @@
 """Going back over a block of the shadow run, whether site by site or in compiled code."""
 
 import abc
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ from lastbit import _compat
 from lastbit._engine.backward.slopes import pull_back
 from lastbit._engine.backward.tape import Recorder, Tape
 from lastbit._engine.blocks import Block, Kind, Node
+from lastbit._engine.tiles import Chain, joined
 from lastbit._engine.values import Pair, added, blank, wide_dtype
 from lastbit._engine.walk import Steps
 
@@ -52,11 +54,11 @@ class Reversal(abc.ABC):
         found: dict[int, Any] = {}
         for slot, seed in zip(block.outputs, seeds, strict=True):
             found[slot] = _sum(found.get(slot), seed)
-        ends = [*cuts[1:], len(block.nodes)]
+        ends = [*cuts[1:], len(block.schedule)]
         for start, end in reversed(list(zip(cuts, ends, strict=True)) if block.nodes else []):
             values, runs = tape.starts.pop(start), []
             for position in range(start, end):
-                node = block.nodes[position]
+                node = block.schedule[position]
                 operands = [values[slot] for slot in node.inputs]
                 results, trail = walk.release(tape, position) or walk.record(node, operands)
                 walk.assign(node, results, values)
@@ -73,6 +75,8 @@ class Reversal(abc.ABC):
         self, node: Node, operands: Any, results: Any, trail: Any, cotangents: list[Any]
     ) -> dict[int, Any]:
         self.walk.deadline.check()
+        if isinstance(node, Chain):
+            return self.chain(node, operands, cotangents)
         live = tuple(i for i, x in enumerate(operands) if type(x) is Pair and node.sources[i])
         if node.blocks and not self.is_one_site(node, trail):
             reverse = self.loop if node.loop else self.branch
@@ -87,6 +91,18 @@ class Reversal(abc.ABC):
             self.moved(node, operands, results, before, cotangents)
             return before
         return self.site(node, operands, results, before, cotangents)
+
+    def chain(self, chain: Chain, operands: Any, seeds: list[Any]) -> dict[int, Any]:
+        parts: dict[int, list[Any]] = {i: [] for i in range(len(operands))}
+        for tile in chain.tiles(operands):
+            given = tile.of(operands, chain.input_axes)
+            found = self.block(tile.block, given, None, tile.of(seeds, chain.output_axes))
+            for i, axis in enumerate(chain.input_axes):
+                parts[i].append(found[i])
+                if axis is None:
+                    parts[i] = [functools.reduce(_sum, parts[i])]
+        rows = ((i, xs) for i, xs in parts.items() if all(x is not None for x in xs))
+        return {i: joined(xs, chain.input_axes[i]) for i, xs in rows}
 
     def moved(self, node: Node, operands: Any, results: Any, before: Any, after: Any) -> None:  # noqa: B027
         """Take note of a move."""

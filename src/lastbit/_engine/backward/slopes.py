@@ -128,6 +128,7 @@ def pull_back(kernel: Kernel, given: tuple[Any, Any], *, live: tuple[int, ...]) 
     is_exact = kernel.move or movement.moves(site) or site.name in _LINEAR or is_float_cast(site)
     is_real = not any(is_complex(aval.dtype) for aval in site.in_avals + site.out_avals)
     is_curved = not is_exact and site.name not in _KEEP_THE_VALUE | {"mul", "square"}
+    is_curved &= (site.name, live) != ("div", (0,))
     pairs = zip(operands, site.in_avals, strict=True)
     points = [_midpoint(x) if has_float_dtype(aval) else x for x, aval in pairs]
     try:

@@ -10,10 +10,11 @@ from typing import Any
 
 from lastbit import _compat
 from lastbit._engine.arrays import LARGE
-from lastbit._engine.backward.observation import extent_of
+from lastbit._engine.backward.summaries import extent_of
 from lastbit._engine.blocks import Block, Kind, Node
 from lastbit._engine.deadline import Deadline
 from lastbit._engine.shadow import Shadow
+from lastbit._engine.tiles import Chain
 from lastbit._engine.values import Pair, byte_count
 from lastbit._engine.walk import Steps, Walk
 
@@ -139,7 +140,7 @@ class Recorder(Walk):
         return after
 
     def visit(self, block: Block, position: int, values: list[Any]) -> list[Any]:
-        node, tape = block.nodes[position], self._tape
+        node, tape = block.schedule[position], self._tape
         operands = [values[slot] for slot in node.inputs]
         if tape is None:
             return self.run(node, operands)
@@ -147,6 +148,7 @@ class Recorder(Walk):
             tape.starts[position] = values.copy()
         results, trail = self.record(node, operands)
         is_held = trail or (node.runs == 1 and node in block.last_products)  # by the caller
+        is_held = is_held or (isinstance(node, Chain) and node.is_narrowing)
         if is_held or self._spent < _TAPE_BYTES // (1 if node.is_dear else 8):
             size = 0 if is_held else byte_count(results)
             tape.saved[position] = results, trail, size
