@@ -1,16 +1,20 @@
 """The arithmetic of `doubledouble`: each float is several words of its own dtype."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
+from lastbit import _compat
+from lastbit._arithmetics.recipes import warn_of_recipe
 from lastbit._arithmetics.rules import find_rule
 from lastbit._arithmetics.rules.casts import CAST_NAME
 from lastbit._interpreter.arithmetic import Arithmetic, Call, Rule, Value, has_float_dtype
 from lastbit._interpreter.errors import UnsupportedPrimitiveError
+from lastbit._interpreter.literals import Number
 from lastbit._words import Format
 
 MOST_WORDS = 4
@@ -30,6 +34,11 @@ class Extended(Arithmetic):
     def format(self, dtype: np.dtype) -> Format:
         return Format(np.dtype(dtype), self.words if can_have_tail(dtype) else 1)
 
+    def exact_constant(self, number: Number, value: Any, aval: Any) -> Value:
+        if isinstance(_compat.as_written(value), int):  # the user's, which counts as JAX rounded it
+            return self.constant(value, aval)
+        return super().exact_constant(number, value, aval)
+
     def rule(self, call: Call, function: str | None) -> Rule | None:
         site = call.site
         dtypes = [aval.dtype for aval in site.in_avals + site.out_avals if has_float_dtype(aval)]
@@ -37,6 +46,10 @@ class Extended(Arithmetic):
             map(can_have_tail, dtypes)
         )
         return find_rule(call, function) if possible else None
+
+    def at_site(self, call: Call, compute: Callable[[Call], Sequence[Value]]) -> Sequence[Value]:
+        warn_of_recipe(call)
+        return compute(call)
 
     def unsupported(self, call: Call) -> Sequence[Value]:
         site = call.site

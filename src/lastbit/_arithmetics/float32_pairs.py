@@ -8,14 +8,14 @@ import jax.numpy as jnp
 
 from lastbit import _compat
 from lastbit._arithmetics.rules.casts import CAST_NAME
+from lastbit._arithmetics.rules.exact_points import is_log10
 from lastbit._arithmetics.rules.exact_sums import stated_exact_rule
-from lastbit._arithmetics.rules.jax_constants import restored
 from lastbit._arithmetics.rules.reductions import dot_general
 from lastbit._arithmetics.rules.table import RULES, as_floats, stored, widened
 from lastbit._formats import FLOAT64, is_complex, real_dtype
 from lastbit._interpreter.arithmetic import Call, Rule, Value, has_float_dtype
 from lastbit._words import Words, arithmetic, order
-from lastbit._words.elementary.tables import LN2, LN10, PI
+from lastbit._words.elementary.tables import LN2, PI
 from lastbit._words.float32_pairs import exponential, products, special, trigonometric
 
 # The table's rules that stay in the words that they are given.
@@ -88,8 +88,8 @@ def pair_rule(call: Call, function: str | None) -> Rule | None:
         return None
     if name == "dot_general":
         return functools.partial(dot_general, products.matmul)
-    if name == "mul" and not on_complex:
-        return _mul
+    if is_log10(site) and not on_complex:
+        return _log10
     if name in _KERNELS and not on_complex:
         return lambda call: stored(call, _KERNELS[name](*as_floats(call)))
     return listed if name in _FROM_THE_TABLE else None
@@ -120,15 +120,9 @@ def _recipe(kernel: Callable[[Words], Any], call: Call) -> Sequence[Value] | Non
     return stored(call, results[: len(site.out_avals)] if isinstance(results, tuple) else results)
 
 
-def _mul(call: Call) -> Sequence[Value]:
-    """With JAX's own constants at full width."""
-    operands = widened(call)
-    for i, atom in enumerate(call.site.equation.invars):
-        if exact := restored(atom, call):
-            result = operands[1 - i] * exact
-            if exact == 1 / LN10:  # log10(1000) is 3
-                whole: Any = jnp.round(result.head)
-                is_whole = jnp.abs((result - whole).head) < 2.0**-45 * jnp.abs(whole)
-                result = order.where(is_whole, whole, result)
-            return stored(call, result)
-    return stored(call, operands[0] * operands[1])
+def _log10(call: Call) -> Sequence[Value]:
+    """log10(1000) is 3."""
+    result = arithmetic.multiply(*widened(call))
+    whole: Any = jnp.round(result.head)
+    is_whole = jnp.abs((result - whole).head) < 2.0**-45 * jnp.abs(whole)
+    return stored(call, order.where(is_whole, whole, result))

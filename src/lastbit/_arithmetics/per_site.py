@@ -13,6 +13,7 @@ from lastbit._arithmetics.accumulating import EXACT
 from lastbit._arithmetics.treatments import KEEP, Action, Treatment, treated
 from lastbit._arithmetics.widened import Widened
 from lastbit._interpreter.arithmetic import Arithmetic, Call, Rule, Value, has_float_dtype
+from lastbit._interpreter.literals import Number
 from lastbit._interpreter.mixing import Mixed, widest
 from lastbit._interpreter.plain import Plain
 from lastbit._interpreter.sites import Site, sites_of
@@ -91,6 +92,9 @@ class PerSite(Mixed):
                 if complex(np.array(written).astype(aval.dtype)) != written:
                     return wide[-1].constant(value, aval)
         return self.base.constant(value, aval)
+
+    def exact_constant(self, number: Number, value: Any, aval: Any) -> Value:
+        return [self.base, *self.treatments.wide()][-1].exact_constant(number, value, aval)
 
     def settled(self, value: Value, aval: Any) -> Value:
         return _held(value, aval, self.base) if self.treatments.is_policy else value

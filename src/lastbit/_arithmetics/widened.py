@@ -1,5 +1,6 @@
 """The arithmetic in which no float is narrower than a floor."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from lastbit import _compat
+from lastbit._arithmetics.comparisons import tie_with_literal, with_tie
 from lastbit._arithmetics.float32_pairs import pair_rule
 from lastbit._arithmetics.native import is_float_cast, run_in, runs_natively
 from lastbit._arithmetics.rules import find_rule
@@ -22,6 +24,9 @@ from lastbit._words import Format, Words, exact
 from lastbit._words.convert import convert
 from lastbit._words.subnormals import to_float64
 
+# The order of their results depends on rounding. Their rules take it from the traced dtype.
+_IN_ANY_ORDER = frozenset({"eig", "schur"})
+
 
 @dataclass(frozen=True)
 class Widened(Arithmetic):
@@ -32,6 +37,7 @@ class Widened(Arithmetic):
         is_reference: whether it also keeps subnormals, replaces the recipes that JAX fits to a
             dtype, and ignores `reduce_precision` and `lastbit.cast`.
         allow_float64: if False, no kernel makes a 64-bit value. It is for pairs of float32.
+        argument_dtypes: those that were widened before the program was traced.
     """
 
     floor: np.dtype
@@ -39,6 +45,7 @@ class Widened(Arithmetic):
     throughout: bool = False
     is_reference: bool = False
     allow_float64: bool = True
+    argument_dtypes: tuple[np.dtype, ...] = ()
 
     @classmethod
     def reference(cls, words: int, **fields: Any) -> Self:
@@ -70,12 +77,19 @@ class Widened(Arithmetic):
         return exact.constant(written, self.format(aval.dtype))
 
     def rule(self, call: Call, function: str | None) -> Rule | None:
+        rule = self._rule(call, function)
+        tie = tie_with_literal(call.site, self)
+        return functools.partial(with_tie, tie, rule) if tie and rule else rule
+
+    def _rule(self, call: Call, function: str | None) -> Rule | None:
         site = call.site
         if not self.allow_float64:
             return pair_rule(call, function)
         rounds_on_purpose = site.name in ("reduce_precision", CAST_NAME)
         if is_float_cast(site) or (rounds_on_purpose and self.is_reference):
             return lambda call: [convert(call.operands[0], call.out_formats[0])]
+        if self.is_reference and site.name in _IN_ANY_ORDER:
+            return find_rule(call)
         if self.words > 1 or function:
             return find_rule(call, function) if self.words > 1 or self.is_reference else None
         if runs_natively(call) and not rounds_on_purpose:
@@ -102,5 +116,6 @@ class Widened(Arithmetic):
         if self.throughout:
             return self
         if isinstance(inner, Widened) and not inner.throughout:
-            return Widened(at_least(inner.floor, self.floor), max(inner.words, self.words))
+            floor, words = at_least(inner.floor, self.floor), max(inner.words, self.words)
+            return Widened(floor, words, argument_dtypes=self.argument_dtypes)
         return inner.inside(self) if isinstance(inner, Mixed) else inner

@@ -24,9 +24,10 @@ from lastbit._engine.shards import local_copy, placed_like, spans_processes
 from lastbit._engine.subject import Subject, wide_context, with_automatic_axes
 from lastbit._engine.values import exact_of
 from lastbit._formats import is_inexact
+from lastbit._reference.doubts import WIDTH_NAMES
 from lastbit._reference.leaves import identical, reference_terms, total, widen
 from lastbit._reference.metrics import Metric
-from lastbit._reference.reference import WIDTH_NAMES, Call, ReferenceProgram, Result, Truth
+from lastbit._reference.reference import Call, ReferenceProgram, Result, Truth
 from lastbit._reference.target import targets_of
 from lastbit._render import phrases
 from lastbit._render.progress import progress
@@ -152,7 +153,8 @@ class Program:
             except OutOfTime:
                 return _with_local_copy(report)
             truth = measured.truth
-            fields: dict[str, Any] = {"limits": self._limits + _BASIS * truth.basis_is_arbitrary}
+            limits = (*filter(None, [truth.loose]), *self._limits)
+            fields: dict[str, Any] = {"limits": limits + _BASIS * truth.basis_is_arbitrary}
             if metric := options.metric:
                 fields |= {
                     "metric_name": metric.name,

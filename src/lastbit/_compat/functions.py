@@ -4,6 +4,7 @@ A release of JAX that renames one of these raises no error: the rule for it just
 The tests of the special functions and of the constants then fail.
 """
 
+import enum
 import inspect
 import itertools
 import os
@@ -30,6 +31,7 @@ _RULE_NAMES = {
     "_ndtr": "fitted ndtr",
     "_ndtri": "fitted ndtri",
     "_ndtri_grad": "fitted ndtri slope",
+    "betaln": "fitted betaln",  # JAX 0.10
     "erf_inv_jvp_scale": "fitted erf_inv slope",
     "exp_neg_half_sq": "fitted exp(-x²/2)",
     "exp_neg_sq": "fitted exp(-x²)",
@@ -39,20 +41,38 @@ _RULE_NAMES = {
 _JIT_BOUNDARY = "reraise_with_filtered_traceback"  # all that shows of an inlined function
 _TRANSFORMS = frozenset({"grad", "value_and_grad", "vmap", "jacfwd", "jacrev", "checkpoint"})
 _DIFFERENTIATES = frozenset({"_pjit_jvp", "_pjit_linearize"})
-_OF_INLINED_FUNCTIONS = ("1/ln 10", "pi/180", "180/pi", "1/3")
-_CONSTANTS: dict[str, tuple[str, ...]] = {
-    **dict.fromkeys(["erf", "erfc"], ("2/sqrt pi", "-2/sqrt pi")),
-    "cbrt": ("1/3",),
-    "erf_inv": ("sqrt pi/2",),
-    "_ndtr": ("sqrt 1/2",),
-    **dict.fromkeys(["radians", "degrees"], _OF_INLINED_FUNCTIONS),
-    **dict.fromkeys(["sinc", "sinpi", "cospi", "tanpi"], ("pi", "-pi")),
-    **dict.fromkeys(["asinpi", "acospi", "atanpi", "atan2pi"], ("1/pi", "-1/pi", "pi")),
-    **dict.fromkeys(["exp2m1", "log2p1", "logaddexp2", "_logaddexp2_jvp"], ("ln 2", "1/ln 2")),
-    # In JAX 0.10, the derivatives of log_ndtr and of erfcx, whose rule is a lambda.
-    "_norm_logpdf": ("ln sqrt 2pi",),
-    "<lambda>": ("2/sqrt pi",),
-}
+# Where JAX writes formulas, and the functions whose derivative rules hold constants.
+_FORMULAS = ("nn/", "scipy/", "third_party/", "image/", "numpy/window_functions", "lax/other")
+_SCALES = ("nn/functions", "scipy/fft")
+_WITH_CONSTANTS = frozenset(
+    """
+    acospi asinpi atan2pi atanpi cbrt cospi degrees erf erf_inv erfc exp2m1 log2p1 radians sinc
+    sinpi tanpi
+    """.split()
+)
+_SPECIAL = (
+    *(f"scipy/{name}.py" for name in ("special", "bessel", "betaln", "gamma")),
+    *(f"third_party/scipy/{name}.py" for name in ("special", "betaln")),
+)
+_EXACT_FORMULAS = frozenset(
+    """
+    <lambda> beta betainc betaln boxcox boxcox1p comb cosm1 _cosm1 _cosm1_jvp digamma entr erf erfc
+    erfcinv _erfcinv_jvp _erfcinv_grad_jvp erfcx _erfcx_jvp _erfcx_grad_jvp erfinv expit factorial
+    gamma _gamma_real_jvp gammainc gammaincc gammaln gammasgn i0 i0e i1 i1e kl_div _log_p_over_q
+    log_ndtr _log_ndtr_jvp log_softmax logit _logit lpmn lpmn_values multigammaln ndtr _ndtr ndtri
+    _ndtri_jvp _ndtri_grad_jvp _norm_logpdf poch _poch_m_derivative _poch_z_derivative polygamma
+    rel_entr _rel_entr _rel_entr_jvp softmax sph_harm_y _sph_harm _gen_associated_legendre
+    _gen_derivatives _gen_recurrence_mask xlog1py _xlog1py_jvp xlogy _xlogy_jvp _xlogx _xlogx_jvp
+    zeta
+    """.split()
+)
+_RECIPES = frozenset(
+    """
+    expm _calc_P_Q _squaring expm_frechet eigh_tridiagonal _entropy_small_mu _entropy_medium_mu
+    _entropy_large_mu
+    """.split()
+)
+_TRUNCNORM = "scipy/stats/truncnorm.py" if jax.__version_info__ >= (0, 12) else None
 # JAX's own frames that say nothing of what was computed.
 _PLUMBING = tuple(
     """
@@ -107,27 +127,58 @@ def calls_a_sampler(equation: Equation) -> bool:
     return is_random and equation.params["name"] != "_shuffle"
 
 
-def _callers(equation: Equation) -> list[str]:
-    """JAX's functions between the user's code and `equation`, innermost first."""
+def _own_frames(equation: Equation) -> list[Any]:
+    """JAX's frames between the user's code and `equation`, innermost first."""
     traceback = equation.source_info.traceback
     frames = traceback.frames if traceback else []
-    inside = itertools.takewhile(lambda frame: frame.file_name.startswith(_JAX), frames)
-    return [frame.function_name.rpartition(".")[2] for frame in inside]
+    return list(itertools.takewhile(lambda frame: frame.file_name.startswith(_JAX), frames))
+
+
+def _callers(equation: Equation) -> list[str]:
+    return [frame.function_name.rpartition(".")[2] for frame in _own_frames(equation)]
 
 
 def is_in_sinc(equation: Equation) -> bool:
     return "sinc" in _callers(equation)
 
 
-def possible_constants(equation: Equation) -> list[str]:
-    """The constants that JAX's own function may have rounded into a literal of `equation`."""
+class Author(enum.Enum):
+    FORMULA = enum.auto()
+    SCALES = enum.auto()  # a formula that may also scale by the root of a length
+    INLINED = enum.auto()  # a function such as log10, which leaves no frame of its own
+
+
+def author_of_literals(equation: Equation, caller: Equation | None) -> Author | None:
+    """None if the user wrote the literals of `equation`, which is in the body of `caller`."""
+    files = [_within_jax(frame.file_name) for frame in _own_frames(equation)]
+    if any(file.startswith(_SCALES) for file in files):
+        return Author.SCALES
     callers = _callers(equation)
-    known = [constant for name in callers for constant in _CONSTANTS.get(name, ())]
-    if callers[-1:] == [_JIT_BOUNDARY]:
-        known += _OF_INLINED_FUNCTIONS
+    is_formula = any(file.startswith(_FORMULAS) for file in files)
+    if is_formula or _WITH_CONSTANTS.intersection(callers):
+        return Author.FORMULA
+    if caller is not None and _source_file(caller).startswith(("lax/other", "numpy/ufuncs")):
+        return Author.FORMULA
     if callers[-2:] == [_JIT_BOUNDARY, "__call__"] and _DIFFERENTIATES.intersection(callers):
-        known.append("ln 2")  # JAX 0.12's logaddexp2 is a ufunc, and shows as any other does
-    return known
+        return Author.FORMULA  # JAX 0.12's logaddexp2 is a ufunc, and shows as any other does
+    is_inlined = callers[-1:] == [_JIT_BOUNDARY] and equation.primitive.name == "mul"
+    return Author.INLINED if is_inlined else None
+
+
+def recipe_of(equation: Equation) -> str | None:
+    """The public function, if `equation` is a step of an approximation that JAX fits to a dtype.
+
+    In the files of the special functions, each is taken for one unless it is known to be exact.
+    """
+    traceback = equation.source_info.traceback
+    codes = traceback.raw_frames()[0] if traceback else []
+    own = itertools.takewhile(lambda code: code.co_filename.startswith(_JAX), codes)
+    frames = [(_within_jax(c.co_filename), c.co_qualname.partition(".")[0]) for c in own]
+    special = [name for file, name in frames if file.startswith(_SPECIAL)]
+    others = [name for file, name in frames if file.startswith("scipy/") and name in _RECIPES]
+    if others or not _EXACT_FORMULAS.issuperset(special):
+        return str((others or special)[-1].strip("_"))
+    return "truncnorm" if any(file == _TRUNCNORM for file, _ in frames) else None
 
 
 def is_plumbing(frame: Any) -> bool:

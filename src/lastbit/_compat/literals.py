@@ -5,12 +5,15 @@ import threading
 import weakref
 from typing import Any
 
+import jax
 from jax import lax
 from jax._src import config, source_info_util
 from jax._src.interpreters import ad
 from jax._src.interpreters import partial_eval as pe
+from jax._src.scipy import special
 
 _WRITTEN: dict[int, tuple[Any, complex]] = {}  # by the id of a literal that is still alive
+_MARK = "(?#lastbit)"  # a comment in a regular expression
 _lock = threading.Lock()
 
 
@@ -36,6 +39,19 @@ def _wrap_rules() -> None:
 
     pe.const_fold_rules[lax.convert_element_type_p] = fold_and_record
     _keep_lines_of_backward_rules()
+    if jax.__version_info__ < (0, 11):
+        _name_recipes()
+
+
+def _name_recipes() -> None:
+    """JAX 0.10 inlines these. Traced for lastbit, each becomes a call that a rule can replace."""
+
+    def named(fun: Any) -> Any:
+        jitted, setting = jax.jit(fun), config.hlo_source_file_canonicalization_regex
+        return lambda *args: (jitted if (setting.value or "").startswith(_MARK) else fun)(*args)
+
+    for name in ("_ndtr", "_ndtri", "_betaln_impl"):
+        setattr(special, name, named(getattr(special, name)))
 
 
 def _keep_lines_of_backward_rules() -> None:
@@ -58,7 +74,12 @@ def _keep_lines_of_backward_rules() -> None:
 
 
 def as_written(literal: Any) -> complex | None:
-    """The Python number that a float literal was made from, if that is known."""
+    """The Python number that a float literal was made from, if that is known.
+
+    It is an `int` only if float64 cannot hold it.
+    """
+    if isinstance(literal, int) and abs(literal) < 2**64 and float(literal) != literal:
+        return int(literal)
     if isinstance(literal, int | float | complex):
         return complex(literal) if isinstance(literal, complex) else float(literal)
     return _WRITTEN.get(id(literal), (None, None))[1]
@@ -71,4 +92,5 @@ def tracing_literals() -> Any:
     """
     record_literals()
     setting = config.hlo_source_file_canonicalization_regex
-    return setting(f"(?:{setting.value or '(?!)'})")
+    is_marked = (setting.value or "").startswith(_MARK)
+    return setting(setting.value if is_marked else f"{_MARK}{setting.value or '(?!)'}")

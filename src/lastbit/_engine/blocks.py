@@ -9,11 +9,12 @@ from typing import Any
 from lastbit import _compat
 from lastbit._arithmetics.native import is_float_cast
 from lastbit._engine.cache import Kernel
-from lastbit._engine.values import Pair
+from lastbit._engine.values import exact_of
 from lastbit._formats import FLOAT32
 from lastbit._interpreter.arithmetic import has_float_dtype
 from lastbit._interpreter.sites import Site, work
 from lastbit._interpreter.walk import CALLBACKS, is_sampler
+from lastbit._words import Words
 
 _REARRANGES = frozenset({"broadcast_in_dim", "reshape", "rev", "squeeze", "transpose"})
 _SEGMENT = 1 << 22  # elements, which the adjoint computes again and holds at once
@@ -102,7 +103,12 @@ class Block:
 
     @functools.cached_property
     def exact_slots(self) -> list[Any]:
-        return [x.exact if type(x) is Pair else x for x in self.slots]
+        return list(map(exact_of, self.slots))
+
+    @functools.cached_property
+    def long_constants(self) -> dict[int, Words]:
+        """By slot, those that need more than float64. They have four words."""
+        return {slot: x for slot, x in enumerate(self.exact_slots) if isinstance(x, Words)}
 
     @functools.cached_property
     def work(self) -> float:

@@ -13,8 +13,9 @@ from jax import lax
 from jax.extend.core import Literal
 
 from lastbit import _compat
+from lastbit._arithmetics.comparisons import tie_with_literal
 from lastbit._arithmetics.native import is_float_cast
-from lastbit._arithmetics.rules.jax_constants import restored
+from lastbit._arithmetics.rules.exact_points import is_log10
 from lastbit._arithmetics.rules.table import USER_RULES
 from lastbit._arithmetics.widened import Widened
 from lastbit._engine.arrays import LARGE
@@ -26,6 +27,7 @@ from lastbit._interpreter import movement
 from lastbit._interpreter.arithmetic import Call, Run, has_float_dtype
 from lastbit._interpreter.control import CONTROL, inlined_body
 from lastbit._interpreter.expansion import expansion
+from lastbit._interpreter.literals import Number, exact_number
 from lastbit._interpreter.sites import Site, work
 from lastbit._interpreter.walk import (
     CALLBACKS,
@@ -35,6 +37,7 @@ from lastbit._interpreter.walk import (
     is_sampler,
     observable_body,
 )
+from lastbit._words import Format, Words
 
 _LIKELY_TRIPS = 8  # of a while loop, for estimates of cost
 
@@ -122,16 +125,16 @@ class Graph:
         slots = {variable: _constant(place, x, variable.aval) for variable, x in constants}
         slots.update(zip(jaxpr.jaxpr.invars, inputs, strict=True))
 
-        def read(atoms: Any) -> list[Any]:
-            return [
-                _constant(place, a.val, a.aval) if isinstance(a, Literal) else slots[a]
-                for a in atoms
-            ]
+        def read(atom: Any, site: Site | None = None) -> Any:
+            if not isinstance(atom, Literal):
+                return slots[atom]
+            return _constant(place, atom.val, atom.aval, exact_number(site, atom) if site else None)
 
         for equation in jaxpr.jaxpr.eqns:
-            results = self._add(place, Site(equation, caller), read(equation.invars))
+            site = Site(equation, caller)
+            results = self._add(place, site, [read(atom, site) for atom in equation.invars])
             slots.update(zip(equation.outvars, results, strict=True))
-        return read(jaxpr.jaxpr.outvars)
+        return list(map(read, jaxpr.jaxpr.outvars))
 
     def _call(self, site: Site) -> Call:
         return Call(site, [], Widened.reference(1), self._run, interpret)
@@ -269,11 +272,10 @@ class Graph:
 
     def _token(self, site: Site, devices: Devices | None) -> object:
         """Besides its parameters, a rule may read the policies around a site, and its literals."""
-        primitive, call = site.equation.primitive, self._call(site)
+        primitive = site.equation.primitive
         transforms = tuple(id(s.equation) for s in site.callers() if s.name == TRANSFORMED)
-        literals: Any = site.name == "polynomial" and _compat.is_in_sinc(site.equation)
-        if site.name in ("mul", "sub") and has_float_dtype(site.out_avals[0]):
-            literals = tuple(restored(atom, call) for atom in site.equation.invars)
+        is_in_sinc = site.name == "polynomial" and _compat.is_in_sinc(site.equation)
+        literals = is_in_sinc or is_log10(site) or tie_with_literal(site)
         key = (
             primitive,
             USER_RULES.get(primitive),
@@ -332,13 +334,15 @@ def _append(place: _Place, node: Node) -> list[int]:
     return node.outputs
 
 
-def _constant(place: _Place, value: Any, aval: Any) -> int:
-    """A small float is held as the program rounds it, and as it was written."""
+def _constant(place: _Place, value: Any, aval: Any, number: Number | None = None) -> int:
+    """A small float is held as the program rounds it, and as it was written or meant."""
     held = value
     if isinstance(aval.dtype, np.dtype) and not (aval.shape and isinstance(value, jax.Array)):
         with np.errstate(all="ignore"):
             held = np.asarray(value).astype(aval.dtype, copy=False)
-            if has_float_dtype(aval) and math.prod(aval.shape) < LARGE:
+            if number:
+                held = Pair(held, Words(number.words(Format(wide_dtype(aval.dtype), 4)), 4))
+            elif has_float_dtype(aval) and math.prod(aval.shape) < LARGE:
                 written = _compat.as_written(value)
                 exact = np.asarray(held if written is None else written)
                 held = Pair(held, np.broadcast_to(exact, aval.shape).astype(wide_dtype(aval.dtype)))

@@ -90,11 +90,11 @@ def _wide(kernel: Kernel, arithmetic: Widened, operands: Sequence[Any]) -> Seque
 
 
 @cached()
-def wide(kernel: Kernel, operands: Sequence[Any], perturbed: Any, *, words: int) -> list[Any]:
-    """`perturbed` is None, or a flag that exaggerates the roundings."""
+def wide(kernel: Kernel, operands: Sequence[Any], causes: Any, *, words: int) -> list[Any]:
+    """`causes` is None, or the `Cause`s to exaggerate."""
     arithmetic = Widened.reference(words)
-    if perturbed is not None:
-        arithmetic = Perturbed.reference(words, on=perturbed)
+    if causes is not None:
+        arithmetic = Perturbed.reference(words, causes=causes)
     if is_huge_product(kernel.site, operands) and words == 1:
         product = functools.partial(_wide, kernel, arithmetic)
         return [in_blocks(lambda *xs: product(xs)[0].head, kernel.site, operands)]

@@ -9,15 +9,25 @@ import numpy as np
 from jax import lax
 
 from lastbit import _compat
+from lastbit._arithmetics.perturbed import Cause, off_by_roundings
 from lastbit._engine import kernels
 from lastbit._engine.blocks import Block, Node, is_input
 from lastbit._engine.kernels import Mode
-from lastbit._engine.values import widened
+from lastbit._engine.values import shortened, widened
 from lastbit._engine.walk import Lanes
+from lastbit._words import Words
 from lastbit._words.error_free import rounded
 from lastbit._words.fusion import guard_fan_out
 
 Choices = tuple[frozenset[Mode], ...]
+
+
+def perturbation(causes: Cause, last_site: int = 2**31 - 1) -> np.ndarray:
+    """The `causes` are exaggerated at the sites up to the last. A compiled loop takes any."""
+    return np.array([causes, last_site], np.int32)
+
+
+UNPERTURBED = perturbation(Cause(0))
 
 
 def stored(node: Node, results: list[Any]) -> list[Any]:
@@ -38,7 +48,7 @@ class Replay(Lanes):
     """
     Attributes:
         words: of float64, in which a wide site runs.
-        perturbed: None, or whether to exaggerate the roundings of the wide sites.
+        perturbed: None, or a `perturbation` of the wide sites.
         modes: one for each site, or None if all are wide.
         choices: for each site, the modes that it may have: a compiled loop holds them all.
         narrow: the dtype of `Mode.NARROW`.
@@ -53,9 +63,9 @@ class Replay(Lanes):
     in_float32_range: bool = jax.tree.static(default=False)
 
     @classmethod
-    def reference(cls, words: int, perturbed: np.bool_ = np.False_) -> "Replay":
+    def reference(cls, words: int, perturbed: np.ndarray = UNPERTURBED) -> "Replay":
         """A multi-word kernel is dear to compile, so one serves with and without perturbation."""
-        return cls(words, perturbed if perturbed or words > 1 else None)
+        return cls(words, perturbed if perturbed[0] or words > 1 else None)
 
     @classmethod
     def fixed(cls, words: int, modes: np.ndarray, perturbed: Any = None) -> "Replay":
@@ -67,7 +77,12 @@ class Replay(Lanes):
         return self.narrow is not None and self.narrow.itemsize == 1
 
     def slots(self, block: Block) -> list[Any]:
-        return block.exact_slots.copy()
+        slots = block.exact_slots.copy()
+        for slot, x in block.long_constants.items():
+            x = Words(x.parts[: self.words], self.words)
+            x = x if self.perturbed is None else off_by_roundings(x, self.perturbed[0])
+            slots[slot] = shortened(x, self.words)
+        return slots
 
     def move(self, node: Node, operands: list[Any]) -> list[Any]:
         return kernels.move(node.kernel, operands, words=self.words)
@@ -78,8 +93,9 @@ class Replay(Lanes):
     def for_compiled(self, is_small: bool) -> "Replay":
         """A small body serves with and without perturbation. A large one would run far slower."""
         if is_small and self.modes is None:
-            return replace(self, perturbed=np.bool_(self.perturbed))
-        return self if self.perturbed else replace(self, perturbed=None)
+            return replace(self, perturbed=UNPERTURBED) if self.perturbed is None else self
+        is_perturbed = self.perturbed is not None and self.perturbed[0]
+        return self if is_perturbed else replace(self, perturbed=None)
 
     def compute(self, node: Node, operands: list[Any]) -> list[Any]:
         has_mode = self.modes is not None and not is_input(node.site)
@@ -114,6 +130,8 @@ class Replay(Lanes):
                 for x, own in zip(*both, strict=True)
             ]
         if mode is Mode.WIDE and not self.in_float32_range:
-            return kernels.wide(node.kernel, operands, self.perturbed, words=self.words)
+            given = self.perturbed
+            causes = None if given is None else given[0] * (node.number <= given[1])
+            return kernels.wide(node.kernel, operands, causes, words=self.words)
         options = {"words": self.words, "mode": mode, "in_float32_range": self.in_float32_range}
         return kernels.rounding(node.kernel, operands, **options)

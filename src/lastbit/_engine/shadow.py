@@ -14,7 +14,7 @@ from lastbit import _compat
 from lastbit._engine import kernels
 from lastbit._engine.blocks import Block, Node
 from lastbit._engine.replay import kept, stored
-from lastbit._engine.values import Pair, cast, exact_of, program_of, wide_dtype, widened
+from lastbit._engine.values import Pair, cast, exact_of, program_of, shortened, wide_dtype, widened
 from lastbit._engine.walk import Lanes
 
 
@@ -32,7 +32,10 @@ class Shadow(Lanes):
     pinned: frozenset[int] = jax.tree.static()
 
     def slots(self, block: Block) -> list[Any]:
-        return block.slots.copy()
+        slots = block.slots.copy()
+        for slot, x in block.long_constants.items():
+            slots[slot] = Pair(slots[slot].program, shortened(x, self.words))
+        return slots
 
     def move(self, node: Node, operands: list[Any]) -> list[Any]:
         if Pair not in map(type, operands):

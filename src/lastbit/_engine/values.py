@@ -61,6 +61,10 @@ def widened(x: Any, words: int) -> Any:
     return terms[0] if words == 1 else Words(terms, words)
 
 
+def shortened(x: Words, words: int) -> Any:
+    return x.head if words == 1 else Words(x.parts[:words], words)
+
+
 @anywhere
 def cast(xp: Any, x: Any, *, dtype: Any) -> Any:
     return x.astype(dtype)

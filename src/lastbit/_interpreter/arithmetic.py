@@ -13,6 +13,7 @@ from jax import Array, lax
 from lastbit import _compat
 from lastbit._formats import is_complex, is_inexact
 from lastbit._interpreter.constants import as_array, is_large, large_constant
+from lastbit._interpreter.literals import Number
 from lastbit._interpreter.sites import Site
 from lastbit._words import Format, Words, round_to
 from lastbit._words.convert import convert
@@ -97,6 +98,13 @@ class Arithmetic(abc.ABC):
             return convert(Words([value], 1), format)
         exact = np.asarray(value).astype(aval.dtype).astype(format.dtype)
         return Words([lax.convert_element_type(exact, format.dtype)], format.count)
+
+    def exact_constant(self, number: Number, value: Any, aval: Any) -> Value:
+        """A literal that stands for `number`, to all the digits that its format holds."""
+        format = self.format(aval.dtype)
+        return (
+            self.constant(value, aval) if format == Format(aval.dtype, 1) else number.held(format)
+        )
 
 
 def leave(value: Value, aval: Any) -> Any:

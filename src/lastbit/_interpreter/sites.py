@@ -99,10 +99,12 @@ class Site:
         own = (frame for frame in frames if not is_library_file(frame.file_name))
         return next(own, frames[0] if frames else None)
 
-    def __str__(self) -> str:
+    def where(self) -> str:
         frame = self.user_frame()
-        where = f" ({Path(frame.file_name).name}:{frame.start_line})" if frame else ""
-        return f"`{self.name}`{where}"
+        return f"{Path(frame.file_name).name}:{frame.start_line}" if frame else ""
+
+    def __str__(self) -> str:
+        return f"`{self.label}`" + f" ({self.where()})" * bool(self.where())
 
 
 def sites_of(

@@ -14,6 +14,7 @@ from lastbit._interpreter.arithmetic import Arithmetic, Call, Run, Value, has_fl
 from lastbit._interpreter.control import CONTROL, inlined_body
 from lastbit._interpreter.errors import UnsupportedPrimitiveError
 from lastbit._interpreter.expansion import expansion
+from lastbit._interpreter.literals import exact_number
 from lastbit._interpreter.mixing import Mixed, as_factor, factor_format
 from lastbit._interpreter.nesting import run_nested
 from lastbit._interpreter.plain import run_plainly
@@ -39,14 +40,16 @@ def interpret(
     values.update(zip(jaxpr.jaxpr.invars, operands, strict=True))
     spread_out = _read_out_of_step(jaxpr)
 
-    def read(atom: Any) -> Value:
+    def read(atom: Any, site: Site | None = None) -> Value:
         if not isinstance(atom, Literal):
             return values[atom]
+        if site and (number := exact_number(site, atom)):
+            return arithmetic.exact_constant(number, atom.val, atom.aval)
         return arithmetic.constant(atom.val, atom.aval)
 
     for equation in jaxpr.jaxpr.eqns:
         site = Site(equation, caller)
-        call = Call(site, [read(atom) for atom in equation.invars], arithmetic, run, interpret)
+        call = Call(site, [read(a, site) for a in equation.invars], arithmetic, run, interpret)
         with _compat.user_context(equation):
             results = run_site(call)
         for variable, result in zip(equation.outvars, results, strict=True):

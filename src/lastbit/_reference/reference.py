@@ -1,5 +1,6 @@
 """The reference of a call: checked at its own width, and widened until it settles."""
 
+import bisect
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -10,61 +11,56 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from lastbit._arithmetics.perturbed import AMPLITUDE
-from lastbit._engine.arrays import LARGE, by_blocks, is_local
+from lastbit._arithmetics.perturbed import Cause
+from lastbit._arithmetics.range_edges import MAY_FAIL
+from lastbit._arithmetics.recipes import unreplaced_recipes
+from lastbit._engine.arrays import LARGE, anywhere, is_local
 from lastbit._engine.blocks import Node
 from lastbit._engine.deadline import Deadline, OutOfTime
 from lastbit._engine.kernels import Mode
-from lastbit._engine.replay import Replay
+from lastbit._engine.replay import UNPERTURBED, Replay, perturbation
 from lastbit._engine.shards import to_host
 from lastbit._engine.streaming import StreamingWalk
 from lastbit._engine.subject import Subject, wide_context
 from lastbit._engine.values import taken
-from lastbit._engine.walk import Walk
+from lastbit._engine.walk import LONG, Walk
 from lastbit._engine.whole import compiled_whole
 from lastbit._formats import FLOAT32, FLOAT64, is_inexact, precision, real_dtype
 from lastbit._interpreter.errors import UnsupportedPrimitiveError
-from lastbit._interpreter.sites import sites_of
+from lastbit._interpreter.sites import Site, sites_of
 from lastbit._interpreter.walk import TRANSFORMED
-from lastbit._reference.leaves import Leaf, distance, identical, reference_terms, sizes_of
+from lastbit._reference import doubts
+from lastbit._reference.leaves import Leaf, identical
+from lastbit._reference.movement import (
+    EXAGGERATION,
+    MOST_WORDS,
+    Movement,
+    Result,
+    movement,
+    tolerances,
+)
 from lastbit._reference.target import as_words
 from lastbit._words import Words
 from lastbit._words.convert import round_to_odd
 
-WIDTH_NAMES = {1: "float64", 2: "float64 pairs", 4: "four float64 words"}
-FIND_A_BASIS = frozenset({"eig", "eigh", "svd"})
+FIND_A_BASIS = frozenset({"eig", "eigh", "schur", "svd"})
 HUGE = 1 << 24  # elements of all the results, from which memory is worth some trouble
 
-# The perturbed run moves some 300 times as far as rounding does; this leaves a margin of 5.
-_EXAGGERATION = AMPLITUDE / 8
-_SPARE_BITS = 4  # by which the reference must outdo the result's dtype
-_UNCHECKED = "The time ran out before it was checked."
+_PERTURBED = perturbation(Cause.ALL)
 _GROSS = 1e-4  # of a result's size: only eigenvalues that are as good as equal move it so far
-
-
-@dataclass(frozen=True)
-class Result:
-    """One leaf of the function's result. A `DoubleDouble` is several outputs of the jaxpr."""
-
-    path: str
-    dtype: Any
-    words: int
-    is_judged: bool = True
-
-    @property
-    def is_measured(self) -> bool:
-        return self.is_judged and is_inexact(self.dtype)
-
-
-class _Movement(NamedTuple):
-    """Rows of the largest estimated error, size, and excess over a tolerance."""
-
-    figures: np.ndarray
+_WORTH_SECONDS = 30  # for a wider run that would only settle some small elements
+# Rough seconds of a checked run in pairs: for each operation or byte, kernel, and site in a loop.
+_PER_WORK, _PER_KERNEL, _PER_LOOPED_SITE, _FOUR_WORDS = 2e-9, 0.2, 0.2, 4
 
 
 @dataclass(frozen=True)
 class Truth:
-    """For each result, the reference of each of its words, and an estimate of its largest error."""
+    """For each result, the reference of each of its words, and an estimate of its largest error.
+
+    Attributes:
+        loose: a sentence that names the elements which are not settled on their own scale.
+        outside: the site at which float64's range ends, if the result depends on that.
+    """
 
     words: int
     references: list[list[Any]]
@@ -73,6 +69,9 @@ class Truth:
     narrower: "Truth | None" = None  # the attempt before
     is_gross: bool = False  # whether each unsettled result is far from settled
     basis_is_arbitrary: bool = False
+    loose: str = ""
+    is_noise: bool = True  # whether the loose elements look like true zeros
+    outside: tuple[Site, Cause] | None = None
 
     def leaves(self, results: Sequence[Result], values: Sequence[Any]) -> dict[int, Leaf]:
         """The judged floats. Each of `values` is a sequence of words."""
@@ -86,8 +85,10 @@ class Truth:
 
 @dataclass(frozen=True)
 class Call:
+    """With `elementwise` None, each result need only be settled beside its largest element."""
+
     arrays: Sequence[Any]
-    elementwise: bool = False
+    elementwise: bool | None = False
     deadline: Deadline = field(default_factory=Deadline)
     long_loops: set[Node] = field(default_factory=set)
 
@@ -106,6 +107,24 @@ def _in_float32(x: Any) -> tuple[Any, Any]:
         (size == 0) | ((size > 2.0**30 * float(info.tiny)) & (size < info.max)) | ~(size < np.inf)
     )
     return round_to_odd(head, x - head.astype(FLOAT64)), fits.all()
+
+
+class _Figures(NamedTuple):
+    """A `Movement`, in a form of which a scan can stack rows."""
+
+    rows: np.ndarray
+
+
+@anywhere
+def _raised(xp: Any, x: Any) -> Any:
+    bits = x.view(np.int64)
+    is_subnormal = (bits & (2047 << 52) == 0) & (bits << 1 != 0)
+    return xp.where(is_subnormal, bits | (1 << 52), bits).view(FLOAT64)
+
+
+def _without_subnormals(x: Any) -> Any:
+    """XLA on CPU reads those of float64 as zero. A result that depends on them must move."""
+    return _raised(x) if getattr(x, "dtype", None) == FLOAT64 else x
 
 
 def _is_float64(aval: Any) -> bool:
@@ -129,6 +148,7 @@ class ReferenceProgram:
     def __init__(self, subject: Subject, results: Sequence[Result]) -> None:
         self._subject, self._results = subject, results
         self.least_words = words_needed(subject.jaxpr)
+        self._recipe = next(unreplaced_recipes(subject.jaxpr.jaxpr), None)
         self.is_huge = sum(getattr(a, "size", 0) for a in subject.jaxpr.out_avals) > HUGE
 
     def run(self, lanes: Replay, call: Call) -> list[list[Any]]:
@@ -153,27 +173,61 @@ class ReferenceProgram:
         return walk.block(block, call.arrays)
 
     @wide_context()
-    def _moved(self, lanes: Replay, call: Call, references: Sequence[Any]) -> list[Any]:
-        """For each judged float, its `_Movement` in a perturbed run; for the others, its value."""
+    def _checked(self, lanes: Replay, call: Call, references: Sequence[Any]) -> Truth:
+        """The `references`, judged by how far the perturbed `lanes` move them."""
         results = self._results
         owners = [i for i, result in enumerate(results) for _ in range(result.words)]
-        is_wider = lanes.words > self.least_words
 
-        def movement(i: int, moved: Sequence[Any], row: Any = None) -> _Movement:
+        def figures(i: int, moved: Sequence[Any], row: Any = None) -> _Figures:
             exact, moved = references[i], list(map(as_words, moved))
             if row is not None:
                 exact = jax.tree.map(lambda x: taken(x, row, axis=0), exact)
-            return _movement(exact, moved, results[i], lanes.words, call.elementwise, is_wider)
+            found = movement(exact, moved, results[i], lanes.words, bool(call.elementwise))
+            return _Figures(np.array(found))
 
         def finish(output: int, x: Any, row: Any) -> Any:
             i = owners[output]
-            return movement(i, [x], row) if results[i].is_measured and results[i].words == 1 else x
+            return figures(i, [x], row) if results[i].is_measured and results[i].words == 1 else x
 
-        outputs = grouped(results, self._outputs(lanes, call, finish))
-        return [
-            movement(i, xs) if result.is_measured and type(xs[0]) is not _Movement else xs[0]
-            for i, (result, xs) in enumerate(zip(results, outputs, strict=True))
+        if lanes.perturbed[0] & Cause.UNDERFLOW:
+            call = replace(call, arrays=list(map(_without_subnormals, call.arrays)))
+        movements, flipped = {}, []
+        for i, xs in enumerate(grouped(results, self._outputs(lanes, call, finish))):
+            if results[i].is_measured:
+                rows = (xs[0] if type(xs[0]) is _Figures else figures(i, xs)).rows.reshape(-1, 7)
+                movements[i] = Movement.of_parts(rows, references[i][0].head.size // len(rows))
+            elif results[i].is_judged and not identical(references[i][0], xs[0]):
+                flipped.append(i)
+        return self._judged(lanes.words, list(references), movements, flipped, call)
+
+    def _judged(
+        self, words: int, references: Any, found: dict[int, Movement], flipped: Any, call: Call
+    ) -> Truth:
+        overall = max((moved.size for moved in found.values()), default=0.0)
+        noise = [found[i].error if i in found else 0.0 for i in range(len(references))]
+        unsettled, is_gross = list(flipped), True
+        for i, (error, size, *_) in found.items():
+            unit, invisible = tolerances(self._results[i], words)
+            # The digits of a result that is zero, as far as this width can tell, borrow a scale.
+            scale = overall if 2 * size <= error and size < overall else size
+            if error > unit * scale + invisible:
+                unsettled.append(i)
+                is_gross &= error * EXAGGERATION > _GROSS * size
+        paths = [f"result{self._results[i].path}" for i in sorted(unsettled)]
+        doubt = doubts.unsettled(paths, words) if paths else ""
+        truth = Truth(words, references, noise, doubt, is_gross=is_gross and bool(doubt))
+        loose = {i: moved for i, moved in found.items() if moved.loose}
+        if doubt or not loose or call.elementwise is None:
+            return truth
+        names = [
+            doubts.element(self._results[i].path, references[i][0].shape, moved)
+            for i, moved in loose.items()
         ]
+        return replace(
+            truth,
+            loose=doubts.loose(names, list(loose.values()), words),
+            is_noise=all(moved.is_noise for moved in loose.values()),
+        )
 
     def _held(self, outputs: Any) -> list[list[Any]]:
         return [
@@ -190,7 +244,7 @@ class ReferenceProgram:
         compact, fits = _in_float32(x)
         return compact if to_host(fits) else x
 
-    def settle(self, arrays: Sequence[Any], elementwise: bool) -> Truth:
+    def settle(self, arrays: Sequence[Any], elementwise: bool | None) -> Truth:
         call = Call(arrays, elementwise)
         return self.widened(call, self.narrowest(call))
 
@@ -206,37 +260,91 @@ class ReferenceProgram:
         else:
             references = self._held(outputs)
         try:
-            moved = self._moved(Replay.reference(words, np.True_), call, references)
+            return self._checked(Replay.reference(words, _PERTURBED), call, references)
         except OutOfTime:
-            return Truth(words, references, [0.0] * len(references), _UNCHECKED)
-        return self._checked(words, references, moved, call.elementwise)
+            return Truth(words, references, [0.0] * len(references), doubts.UNCHECKED)
 
     def widened(self, call: Call, truth: Truth, most_words: float = np.inf) -> Truth:
         """Until it settles. There is the memory for `most_words`."""
+        if self._recipe:
+            return replace(truth, doubt=doubts.recipe(*self._recipe), loose="")
 
-        def attempt(lanes: Callable[[np.bool_], Replay], words: int) -> Truth:
-            references = self.run(lanes(np.False_), call)
-            moved = self._moved(lanes(np.True_), call, references)
-            return self._checked(words, references, moved, call.elementwise)
+        def attempt(lanes: Callable[[np.ndarray], Replay]) -> Truth:
+            return self._checked(lanes(_PERTURBED), call, self.run(lanes(UNPERTURBED), call))
+
+        def failed(why: str) -> Truth:
+            if truth.doubt:
+                return replace(truth, doubt=f"{truth.doubt} {why}")
+            return replace(truth, loose=f"{truth.loose} {why}")
 
         try:
             if truth.is_gross and (modes := self._with_own_basis()) is not None:
-                words = truth.words
-                pinned = lambda flag: Replay.fixed(words, modes, flag)  # noqa: E731
-                if not attempt(pinned, words).doubt:
+                if not attempt(functools.partial(Replay.fixed, truth.words, modes)).doubt:
                     return replace(truth, doubt="", basis_is_arbitrary=True)
-            while truth.doubt and (words := 2 * truth.words) in WIDTH_NAMES:
+            while truth.doubt or truth.loose:
+                if truth.doubt != doubts.UNCHECKED and (outside := self._outside(call, truth)):
+                    return outside
+                if (words := 2 * truth.words) > MOST_WORDS:
+                    return self._at_the_widest(call, truth)
                 if words > most_words:
-                    return replace(truth, doubt=f"{truth.doubt} A wider one would pass max_bytes.")
-                wider = attempt(functools.partial(Replay.reference, words), words)
-                truth = replace(wider, narrower=truth)
+                    return failed("A wider reference would pass max_bytes.")
+                if not (truth.doubt or call.elementwise or self._is_cheap(words)):
+                    return failed("An audit with elementwise=True takes the time to widen it.")
+                truth = replace(attempt(functools.partial(Replay.reference, words)), narrower=truth)
         except UnsupportedPrimitiveError as error:
-            reason = str(error).splitlines()[0]
-            return replace(truth, doubt=f"{truth.doubt} It cannot be widened: {reason}")
+            return failed(f"It cannot be widened: {str(error).splitlines()[0]}")
         except OutOfTime:
-            late = " The time ran out for a wider one." * (truth.doubt != _UNCHECKED)
-            return replace(truth, doubt=truth.doubt + late)
+            is_unchecked = truth.doubt == doubts.UNCHECKED
+            return truth if is_unchecked else failed("The time ran out for a wider one.")
         return truth
+
+    def _is_cheap(self, words: int) -> bool:
+        graph = self._subject.graph
+        kernels = len({node.kernel.token for node in graph.nodes})
+        looped = sum(node.runs >= LONG for node in graph.nodes)
+        seconds = graph.work * _PER_WORK + kernels * _PER_KERNEL + looped * _PER_LOOPED_SITE
+        return seconds * (_FOUR_WORDS if words > 2 else 1) <= _WORTH_SECONDS
+
+    def _moves(self, call: Call, truth: Truth, causes: Cause, last_site: int = 2**31 - 1) -> bool:
+        """Whether these causes alone leave the reference about as unsettled as it is."""
+        lanes = Replay.reference(truth.words, perturbation(causes, last_site))
+        found = self._checked(lanes, call, truth.references)
+        return bool(found.doubt or (found.loose and not truth.doubt))
+
+    def _first_site(self, call: Call, truth: Truth, causes: Cause) -> int:
+        """The first at which they do. It is -1 for an argument."""
+        moves = functools.partial(self._moves, call, truth, causes)
+        last = len(self._subject.graph.nodes) - 1
+        return bisect.bisect_left(range(-1, last), True, key=moves) - 1
+
+    def _outside(self, call: Call, truth: Truth) -> Truth | None:
+        """No width mends a range. But a wider run may stay inside it, if it cancels less."""
+        edges = Cause.UNDERFLOW | Cause.OVERFLOW
+        if not self._moves(call, truth, edges):
+            return None
+        number = self._first_site(call, truth, edges)
+        if number < 0:
+            return replace(truth, doubt=doubts.SUBNORMAL, loose="")
+        if truth.words < MOST_WORDS and self._moves(call, truth, Cause.ROUNDING):
+            return None
+        site = self._subject.graph.nodes[number].site
+        underflows = self._moves(call, truth, Cause.UNDERFLOW, number)
+        cause = Cause.UNDERFLOW if underflows else Cause.OVERFLOW
+        if site.name in MAY_FAIL and not underflows:
+            return replace(truth, doubt=doubts.not_converged(site), loose="")
+        doubt = doubts.out_of_range(site, cause)
+        return replace(truth, doubt=doubt, loose="", outside=(site, cause))
+
+    def _at_the_widest(self, call: Call, truth: Truth) -> Truth:
+        """A sum of products often has true zeros. A formula that gives one has lost a term."""
+        if not truth.doubt:
+            if truth.is_noise or not self._moves(call, truth, Cause.ELEMENTS):
+                return truth
+        elif not self._is_cheap(MOST_WORDS):
+            return truth
+        number = self._first_site(call, truth, Cause.ROUNDING)
+        where = doubts.rounding_at(self._subject.graph.nodes[number].site) if number >= 0 else ""
+        return replace(truth, doubt=(truth.doubt or truth.loose) + where, loose="")
 
     def _with_own_basis(self) -> np.ndarray | None:
         """No width settles the vectors of a repeated eigenvalue, and any basis of them is right.
@@ -251,70 +359,3 @@ class ReferenceProgram:
         modes = np.zeros(len(nodes), np.int8)
         modes[found] = Mode.OWN_BASIS
         return modes
-
-    @wide_context()
-    def _checked(self, words: int, references: Any, moved: Any, elementwise: bool) -> Truth:
-        found = {
-            i: x.figures.reshape(-1, 3).max(0).tolist()
-            for i, x in enumerate(moved)
-            if type(x) is _Movement
-        }
-        overall = max((size for _, size, _ in found.values()), default=0.0)
-        noise, unsettled, is_gross = [0.0] * len(references), [], True
-        for i, result in enumerate(self._results):
-            if i in found:
-                error, size, excess = found[i]
-                noise[i], (unit, invisible) = error, _tolerances(result, words)
-                if 2 * size <= error:  # zero, as far as this width can tell
-                    settled = error <= max(unit * overall * (size < overall), invisible)
-                else:
-                    settled = (excess if elementwise else error - unit * size) <= invisible
-                is_gross &= settled or error * _EXAGGERATION > _GROSS * size
-            else:
-                settled = not result.is_judged or identical(references[i][0], moved[i])
-            if not settled:
-                unsettled.append(f"result{result.path}")
-        if not unsettled:
-            return Truth(words, references, noise, "")
-        doubt = (
-            f"The reference for {', '.join(unsettled[:3])} still depends on its own rounding or "
-            f"range in {WIDTH_NAMES[words]}."
-        )
-        return Truth(words, references, noise, doubt, is_gross=is_gross)
-
-
-def _tolerances(result: Result, words: int) -> tuple[float, float]:
-    """The relative error that a reference may have, and the absolute one that cannot show."""
-    bits = result.words * precision(result.dtype) + _SPARE_BITS
-    if words == max(WIDTH_NAMES):  # which is all that a result of four float64 words can get
-        bits = min(bits, 53 * words - 16)
-    info, is_float64 = jnp.finfo(result.dtype), real_dtype(result.dtype) == FLOAT64
-    return 2.0**-bits, float(info.tiny) if is_float64 else float(info.smallest_subnormal) / 4
-
-
-def _movement(
-    exact: Any, moved: Any, result: Result, words: int, by_element: bool, is_wider: bool
-) -> _Movement:
-    unit = _tolerances(result, words)[0] if by_element else None
-    figures = functools.partial(_block_movement, exact, moved, dtype=result.dtype, unit=unit)
-    found = figures(None).max(0)
-    if by_element and is_wider:  # an element that stays zero in a wider reference is zero
-        found = figures(found[1]).max(0)
-    return _Movement(found)
-
-
-@by_blocks
-def _block_movement(
-    xp: Any, exact: Any, moved: Any, zero_scale: Any, *, dtype: Any, unit: float | None
-) -> Any:
-    exact, moved = reference_terms(exact, xp), reference_terms(moved, xp)
-    errors, sizes = distance(exact, moved, xp) / _EXAGGERATION, sizes_of(exact, xp)
-    if xp is not np or not np.isfinite(errors).all():
-        top = float(jnp.finfo(dtype).max)
-        both_overflow = (xp.abs(moved[0]) >= top) & (xp.abs(exact[0]) >= top)
-        errors = xp.where(both_overflow & ((moved[0].real > 0) == (exact[0].real > 0)), 0, errors)
-    largest, excess = sizes.max(initial=0), 0.0
-    if unit is not None:
-        scales = sizes if zero_scale is None else xp.where(sizes <= errors, zero_scale, sizes)
-        excess = (errors - unit * scales).max(initial=0)
-    return xp.array([errors.max(initial=0), largest, excess], float)

@@ -47,7 +47,7 @@ def warning(report: ReportData) -> str:
     doubt = report._diagnosis.doubt
     if not report._diagnosis.reference:
         return "The time ran out before the reference was computed. Allow more seconds."
-    if report.verdict == "expected":  # chaos, which was seen while the reference still held
+    if report.verdict != "unknown":  # chaos, or a range that no dtype has
         return f"The true result is not known, so `accurate` is not trusted. {doubt}"
     unknown = "so the verdict is unknown and every figure may be wrong"
     return f"The reference is not trusted, {unknown}. {doubt}"

@@ -1,5 +1,6 @@
 """Turning a Python function into a call of `transformed_p`."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -34,7 +35,9 @@ def _stage(
 
     functools.update_wrapper(flat_fun, fun, assigned=("__name__",), updated=())
     avals = [x._aval() if isinstance(x, Stored) else jax.typeof(x) for x in values]
-    jaxpr = _compat.without_dead_code(_compat.trace(flat_fun, avals))
+    is_wide = not isinstance(arithmetic, Mixed)
+    with _compat.tracing_literals() if is_wide else contextlib.nullcontext():
+        jaxpr = _compat.without_dead_code(_compat.trace(flat_fun, avals))
     if isinstance(arithmetic, Mixed):
         jaxpr = arithmetic.prepare(jaxpr)
     inputs = tuple(x._format if isinstance(x, Stored) else None for x in values)

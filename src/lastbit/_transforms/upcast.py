@@ -72,11 +72,16 @@ def upcast(
     if fun is None:
         return functools.partial(upcast, to=to, **statics)  # type: ignore[arg-type]
     splitter = ArgumentSplitter(fun, static_argnums, static_argnames)
-    staged = extend(_traced_wide(fun), Widened(floor), None, (0, 1))
+
+    @functools.cache
+    def staged(narrow: tuple[np.dtype, ...]) -> Callable[..., Any]:
+        return extend(_traced_wide(fun), Widened(floor, argument_dtypes=narrow), None, (0, 1))
 
     @functools.wraps(fun, updated=())
     def widened(*args: Any, **kwargs: Any) -> Any:
         shape, values = splitter.split(args, kwargs)
-        return staged(shape, floor, *values)
+        dtypes = {x.dtype for x in values if has_float_dtype(x) and not is_complex(x.dtype)}
+        narrow = sorted((dtype for dtype in dtypes if at_least(dtype, floor) != dtype), key=str)
+        return staged(tuple(narrow))(shape, floor, *values)
 
     return keeping_tails(widened, static_argnames, static_argnums)

@@ -161,7 +161,7 @@ def searching(
             goal = Goal(fun, Sample(args, kwargs), others, wish, statics)
             state = Search(goal, started, seconds, allow_float64, step)
             if goal.doubt:
-                why = f"{goal.doubt} If it overflows even float64, rescale the computation."
+                why = goal.doubt
                 unknown = replace(state.plan({}, why), digits=math.nan, _digits_before=math.nan)
                 raise TargetNotReachedError(f"The digits cannot be measured. {why}", unknown)
             return find(state)

@@ -23,7 +23,7 @@ from lastbit._formats import FLOAT32
 from lastbit._formats.names import FLOAT_DTYPES
 from lastbit._interpreter.arithmetic import Arithmetic
 from lastbit._interpreter.sites import Site
-from lastbit._reference.reference import WIDTH_NAMES
+from lastbit._reference.doubts import WIDTH_NAMES
 
 MARK = "lastbit."
 

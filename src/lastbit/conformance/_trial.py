@@ -79,7 +79,7 @@ class Trial:
         arrays = subject.traced_arrays(list(map(np.asarray, self.inputs)))
         if checked:
             results = [Result(p, t.dtype, 1) for p, t in zip(self.paths, self.types, strict=True)]
-            truth = ReferenceProgram(subject, results).settle(arrays, elementwise=False)
+            truth = ReferenceProgram(subject, results).settle(arrays, elementwise=None)
             values, doubt = [words[0] for words in truth.references], truth.doubt
         else:
             wide = Widened.reference(words_needed(subject.jaxpr))

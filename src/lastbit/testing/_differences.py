@@ -104,9 +104,9 @@ class Survey:
         return (head, np.where(np.isfinite(head), total([x, step, -head]), 0))
 
     def _rounding_noise(self) -> list[np.ndarray]:
-        """For each output. The perturbed run moves some 300 times as far as rounding does."""
+        """For each output. The perturbed run moves some 2,400 times as far as rounding does."""
         noise = [sizes_of(y) * 2.0 ** (3 - 53 * self._words) for y in self._centre]
-        margin = 1 / 16 if self._words == 1 else 2.0**10
+        margin = 1 / 128 if self._words == 1 else 2.0**7
         for sign in (1, -1):
             near = [self._moved(x, sign * h) for x, h in zip(self._point, self._steps, strict=True)]
             runs = [

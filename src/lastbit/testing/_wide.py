@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from lastbit import _compat
-from lastbit._arithmetics.perturbed import Perturbed
+from lastbit._arithmetics.perturbed import Cause, Perturbed
 from lastbit._arithmetics.widened import Widened
 from lastbit._engine.subject import Subject, compiled
 from lastbit._formats import precision
@@ -59,7 +59,7 @@ class WideFunction:
     def _interpret(
         self, words: int, seed: int | None, perturbed: Any, constants: Any, inputs: Any
     ) -> Any:
-        arithmetic: Widened = Perturbed.reference(words, on=perturbed)
+        arithmetic: Widened = Perturbed.reference(words, causes=perturbed * Cause.ALL.value)
         if seed is not None:
             arithmetic = _OtherConstants.reference(words, seed=seed)
         operands = [*map(arithmetic.enter, constants), *(Words(list(x), words) for x in inputs)]

@@ -8,19 +8,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from lastbit._arithmetics.rules.table import rule, stored, widened
+from lastbit._arithmetics.rules.table import replaces, rule, stored, widened
 from lastbit._formats import FLOAT64, real_dtype
 from lastbit._interpreter.arithmetic import Call, Value
 from lastbit._interpreter.control import inlined_body
+from lastbit._interpreter.sites import Site
 from lastbit._words import Words, loops
 from lastbit._words.container import move
 from lastbit._words.convert import significant_bits
 from lastbit._words.linalg import (
     cholesky,
+    eigenvectors,
+    exponential,
     lu,
     matrices,
     qr,
     refinement,
+    schur,
     spectral,
     triangular,
     tridiagonal,
@@ -187,3 +191,41 @@ def _svd(call: Call, a: Words) -> Any:
         return NotImplemented  # as in JAX on CPU and GPU
     options = {name: call.params[name] for name in ("full_matrices", "compute_uv")}
     return spectral.svd(a, **options, **_precision(call, a))
+
+
+@_on_stacks("eig")
+def _eig(call: Call, a: Words, unperturbed: Words | None = None) -> Any:
+    """A perturbed run also gives the matrix as it was, so that the order stays the same."""
+    sides = call.params["compute_left_eigenvectors"], call.params["compute_right_eigenvectors"]
+    options, format = _precision(call, a), call.out_formats[0]
+    plain = (unperturbed or a).head.astype(options["plain_dtype"])
+    return eigenvectors.eig(a, plain, sides=sides, bits=53 if format.count == 1 else 53 * a.count)
+
+
+@_on_stacks("schur")
+def _schur(call: Call, a: Words, unperturbed: Words | None = None) -> Any:
+    if call.params["sort_eig_vals"]:
+        return NotImplemented
+    options, start = _precision(call, a), (unperturbed or a).head
+    results = schur.schur(a, start, start.astype(options["plain_dtype"]), bits=53 * a.count)
+    return results[: len(call.site.out_avals)]
+
+
+def _is_whole_expm(site: Site) -> bool:
+    """Under vmap, its first sum and its transposes tell whether the batch axes are the first."""
+    if len(site.in_avals) != 1 or [a.shape for a in site.out_avals] != [site.in_avals[0].shape]:
+        return False
+    rank, inner = site.in_avals[0].ndim, list(site.inner_sites())
+    norm = [tuple(s.params["axes"]) for s in inner if s.name in ("reduce_sum", "reduce_max")]
+    turns = [s.params["permutation"] for s in inner if s.name == "transpose"]
+    is_in_order = rank < 4 or all(turn[0] == 0 for turn in turns if len(turn) == rank)
+    return bool(rank == 2 or (norm[:2] == [(rank - 2,)] * 2 and is_in_order))
+
+
+@replaces("expm", _is_whole_expm, domain="both")
+def _expm(call: Call) -> Sequence[Value]:
+    (a,) = widened(call, in_float64=True)
+    if not a.head.size:
+        return call.operands
+    stack = _reshaped(a, (-1, *a.shape[-2:]))
+    return stored(call, _reshaped(exponential.expm(stack, bits=53 * a.count), a.shape))

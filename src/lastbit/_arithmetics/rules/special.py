@@ -8,9 +8,9 @@ import numpy as np
 from jax import lax
 
 from lastbit import _compat
-from lastbit._arithmetics.rules.table import elementwise, rule, stored, widened
-from lastbit._formats import FLOAT64
-from lastbit._interpreter.arithmetic import Call, Value
+from lastbit._arithmetics.rules.table import elementwise, replaces, rule, stored, widened
+from lastbit._formats import FLOAT64, is_complex
+from lastbit._interpreter.arithmetic import Call, Value, has_float_dtype
 from lastbit._interpreter.sites import Site, propagate
 from lastbit._words import Words, special
 from lastbit._words.special import normal
@@ -78,17 +78,17 @@ def _aligned(x: Words, axes: Sequence[int], shape: tuple[int, ...]) -> Words:
     return x.map(lambda word: lax.broadcast_in_dim(word.transpose(order), shape, sorted(axes)))
 
 
-def _recipe(
-    kernel: Callable[..., Any], arity: int, kind: str, call: Call
-) -> Sequence[Value] | None:
-    """Replace a whole call. The pieces that autodiff splits a jit into have other signatures."""
+def _is_whole(arity: int, kinds: Sequence[str], site: Site) -> bool:
+    """The pieces that autodiff splits a jit into have other signatures."""
+    operands = site.in_avals[site.params.get("num_consts", 0) :]
+    is_whole = site.name in kinds and len(operands) == arity
+    is_real = all(has_float_dtype(a) and not is_complex(a.dtype) for a in operands + site.out_avals)
+    return is_whole and is_real and (site.name != "jit" or len(site.out_avals) == 1)
+
+
+def _recipe(kernel: Callable[..., Any], arity: int, call: Call) -> Sequence[Value]:
     site, constants = call.site, call.params.get("num_consts", 0)
-    is_whole = site.name == kind and len(call.operands) == constants + arity
-    if not is_whole or not all(call.out_formats) or (kind == "jit" and len(site.out_avals) != 1):
-        return None
     operands, shape = widened(call, True)[constants:], site.out_avals[0].shape
-    if not all(isinstance(x, Words) for x in operands):
-        return None
     if arity > 1:
         body = _compat.closed(call.params.get("jaxpr") or call.params["call_jaxpr"]).jaxpr
         own = [{i: tuple(range(len(x.shape)))} for i, x in enumerate(operands)]
@@ -116,6 +116,8 @@ _CUSTOM_JVP_RECIPES: dict[str, tuple[Callable[..., Any], int]] = {
     "exp(-x²/2)": (partial(normal.gaussian, rate=-0.5), 1),
     "gamma": (special.gamma, 1),
 }
+_JITTED = ("ndtr", "ndtri")  # in JAX 0.10, where `_compat` makes them calls
 for _name, (_kernel, _arity) in _CUSTOM_JVP_RECIPES.items():
-    rule(f"fitted {_name}()")(partial(_recipe, _kernel, _arity, "custom_jvp_call"))
-rule("fitted betaln()")(partial(_recipe, special.betaln, 2, "jit"))
+    _applies = partial(_is_whole, _arity, ["custom_jvp_call", *["jit"] * (_name in _JITTED)])
+    replaces(f"fitted {_name}", _applies)(partial(_recipe, _kernel, _arity))
+replaces("fitted betaln", partial(_is_whole, 2, ["jit"]))(partial(_recipe, special.betaln, 2))

@@ -6,6 +6,7 @@ from typing import Any, Literal
 from lastbit._arithmetics.rules.exact_sums import stated_exact_rule
 from lastbit._formats import FLOAT64, complex_dtype, is_complex
 from lastbit._interpreter.arithmetic import Call, Rule, Value, has_float_dtype
+from lastbit._interpreter.sites import Site
 from lastbit._words import Format, Words
 from lastbit._words.convert import convert, from_integer, working_format
 
@@ -13,6 +14,7 @@ Domain = Literal["real", "complex", "both"]
 
 RULES: dict[tuple[str, bool], Rule] = {}  # by primitive name, and whether any value is complex
 USER_RULES: dict[Any, Rule] = {}  # by primitive
+REPLACED: dict[str, Callable[[Site], bool]] = {}  # by function, the calls that its rule takes
 
 
 def find_rule(call: Call, function: str | None = None) -> Rule | None:
@@ -32,6 +34,19 @@ def rule(*names: str, domain: Domain = "real") -> Callable[[Rule], Rule]:
     def register(fun: Rule) -> Rule:
         kinds = {"real": [False], "complex": [True], "both": [False, True]}[domain]
         RULES.update({(name, kind): fun for name in names for kind in kinds})
+        return fun
+
+    return register
+
+
+def replaces(
+    function: str, applies: Callable[[Site], bool], domain: Domain = "real"
+) -> Callable[[Rule], Rule]:
+    """Register the rule that takes the place of one of JAX's recipes, where it `applies`."""
+
+    def register(fun: Rule) -> Rule:
+        REPLACED[function] = applies
+        rule(f"{function}()", domain=domain)(lambda call: fun(call) if applies(call.site) else None)
         return fun
 
     return register

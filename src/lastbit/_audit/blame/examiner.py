@@ -13,6 +13,7 @@ from lastbit._audit.blame import reasons
 from lastbit._audit.blame.attribution import Case, ShadowRun, follow, gaps_of, shadow_of
 from lastbit._audit.blame.budget import budget_of
 from lastbit._audit.blame.conditioning import chaos_of
+from lastbit._audit.blame.explanation import out_of_range
 from lastbit._audit.blame.loops import solvers_of
 from lastbit._audit.blame.places import Places, working_dtype
 from lastbit._audit.blame.verdict import SHORT, Judge, working_digits
@@ -56,6 +57,15 @@ class Examiner:
         self, measured: Measured, deadline: Deadline, step: Callable[[str, float], None]
     ) -> dict[str, Any]:
         """The fields of a `Diagnosis` that blame fills in, as far as the time allows."""
+        fields = self._examined(measured, deadline, step)
+        if outside := measured.truth.outside:
+            fields |= out_of_range(self._whole, *outside)
+        items = (item for name in ("findings", "tensors", "loops") for item in fields.get(name, ()))
+        return fields | {"sources": sources_of(item.location for item in items)}
+
+    def _examined(
+        self, measured: Measured, deadline: Deadline, step: Callable[[str, float], None]
+    ) -> dict[str, Any]:
         fields: dict[str, Any] = {}
         targets = measured.targets.values()
         if not measured.differing and not any(t.output.max_abs_error for t in targets):
@@ -77,8 +87,7 @@ class Examiner:
         except OutOfTime:
             if any(t.output._has_lost_digits for t in targets) or measured.differing:
                 fields |= {"verdict": "unknown", "reason": reasons.OUT_OF_TIME}
-        items = (item for name in ("findings", "tensors", "loops") for item in fields.get(name, ()))
-        return fields | {"sources": sources_of(item.location for item in items)}
+        return fields
 
     def is_chaotic(self, measured: Measured, deadline: Deadline) -> bool:
         """Whether chaos takes all the program's digits, which float64 is enough to see."""

@@ -4,17 +4,22 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
-from lastbit._audit.blame import wording
+from lastbit._arithmetics.perturbed import Cause
+from lastbit._audit.blame import reasons, wording
 from lastbit._audit.blame.attribution import Attribution, Case
 from lastbit._audit.blame.culprits import Culprit
+from lastbit._audit.blame.places import Places, dtype_of
 from lastbit._audit.blame.replays import gap_with, sites_to_widen
 from lastbit._audit.blame.suspects import ADDITIONS, Suspect
-from lastbit._audit.locations import library_frames
+from lastbit._audit.locations import library_frames, locate
 from lastbit._engine.deadline import OutOfTime
 from lastbit._engine.kernels import Mode
 from lastbit._formats import precision
 from lastbit._interpreter.arithmetic import has_float_dtype
+from lastbit._interpreter.sites import Site
+from lastbit._reference.doubts import way_out_of_range
 from lastbit._report.findings import Element, Finding, Location
 
 _MOST_FINDINGS, _MOST_FEEDERS = 5, 4
@@ -50,6 +55,33 @@ def findings_of(
     shared = (replace(f, share=share * whole) for f, share in zip(findings, shares, strict=True))
     ranked = sorted(shared, key=lambda finding: -finding.share)
     return tuple(f for f in ranked if f.share >= ranked[0].share / 10)
+
+
+def out_of_range(places: Places, site: Site, cause: Cause) -> dict[str, Any]:
+    """The verdict on a result that depends on a value outside even float64's range."""
+    kind = "underflow" if cause is Cause.UNDERFLOW else "overflow"
+    location, library, dtype = locate(site), library_frames(site), dtype_of(site)
+    alike = (n for n, node in enumerate(places.nodes) if node.site.key == site.key)
+    number = next(alike, None)
+    finding = Finding(
+        kind=kind,
+        share=1.0,
+        detail=f"`{site.label}` leaves the range of every dtype, float64 included.",
+        advice=way_out_of_range(site),
+        location=location,
+        library=library[0] if library else None,
+        primitive=site.label,
+        dtype=dtype.name,
+        backward=site.is_backward,
+        digits_before=_digits(0, 2.0 ** -precision(dtype)),
+        digits_after=0.0,
+        operands=(),
+        result=Element(0.0 if cause is Cause.UNDERFLOW else math.inf, math.nan),
+        fed_by=(),
+        scope="" if number is None else places.scopes[number],
+        stack=() if number is None else places.stack(number),
+    )
+    return {"verdict": "faulty", "reason": reasons.out_of_range(finding), "findings": (finding,)}
 
 
 def _only_passes_on(case: Case, culprit: Culprit, earlier: Culprit) -> bool:

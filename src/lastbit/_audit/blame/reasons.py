@@ -23,6 +23,10 @@ def faulty(finding: Finding, is_broken: bool, dtype: np.dtype) -> str:
     return f"Most of the error comes from {where}, which costs far more than a rounding in {dtype}."
 
 
+def out_of_range(finding: Finding) -> str:
+    return f"The result depends on a value that {finding.kind}s at {_at(finding.location)}."
+
+
 def rounding(dtype: np.dtype, like_inputs: bool) -> str:
     reason = f"The digits go to ordinary rounding in {dtype}, which does the work."
     return reason + " Rounding the inputs would cost about as much." * like_inputs

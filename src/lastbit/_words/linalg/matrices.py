@@ -30,6 +30,10 @@ def adjoint(x: Words) -> Words:
     return conjugate(transpose(x))
 
 
+def dagger(x: Array) -> Array:
+    return jnp.swapaxes(x, 1, 2).conj()
+
+
 def identity(like: Words, rows: int, columns: int) -> Words:
     ones = jnp.eye(rows, columns, dtype=like.dtype)
     return Words([jnp.broadcast_to(ones, (like.shape[0], rows, columns))], like.count)

@@ -18,7 +18,7 @@ from lastbit._words.arithmetic import ldexp, scale
 from lastbit._words.container import Words, move
 from lastbit._words.fusion import fence, kernel
 from lastbit._words.linalg import matrices, qr
-from lastbit._words.linalg.matrices import adjoint, identity, indices, join, pick
+from lastbit._words.linalg.matrices import adjoint, dagger, identity, indices, join, pick
 from lastbit._words.matmul import gemm, matmul
 from lastbit._words.order import canonical, where
 
@@ -28,10 +28,6 @@ _NOISE = 2  # in units of 2**-bits times the matrix's norm: an entry that counts
 _SETTLED = 6  # in the same units: the largest entry that may stay off the diagonal
 _MOST_ROUNDS = 24  # each gains some 50 bits, or 26 beside a cluster
 _MOST_NEWTON_STEPS = 6
-
-
-def _dagger(x: Array) -> Array:
-    return jnp.swapaxes(x, 1, 2).conj()
 
 
 def _peak(x: Array) -> Array:
@@ -93,11 +89,11 @@ def _eigen_rotation(
     off_diagonal: Array, values: Array, gaps: Array, noise: Array
 ) -> tuple[Array, ...]:
     """The next rotation Q(I + G), as Q and then the terms of G."""
-    entries = (off_diagonal + _dagger(off_diagonal)) / 2
+    entries = (off_diagonal + dagger(off_diagonal)) / 2
     linked = jnp.abs(entries) > jnp.maximum(_COUPLED * jnp.abs(gaps), noise)
     clusters = _diagonalize_clusters(entries, gaps, _cluster_starts(linked))
     q, apart = clusters.rotation, ~clusters.together
-    entries = gemm(_dagger(q), gemm(jnp.where(apart, entries, 0), q))
+    entries = gemm(dagger(q), gemm(jnp.where(apart, entries, 0), q))
     return q, _angles(entries, clusters.start_gaps + _differences(clusters.offsets), apart)
 
 
@@ -110,7 +106,7 @@ def _singular_rotations(
     takes large angles among values near zero, so the first cluster may get an SVD instead.
     """
     _, columns = indices(gaps)
-    hermitian = (off_diagonal + _dagger(off_diagonal)) / 2
+    hermitian = (off_diagonal + dagger(off_diagonal)) / 2
     skew = off_diagonal - hermitian
     sums = values[:, :, None] + values[:, None, :]
     near_zero = jnp.any(jnp.abs(skew) > jnp.maximum(_COUPLED * jnp.abs(sums), noise), 2)
@@ -129,15 +125,15 @@ def _singular_rotations(
         lambda: tuple(lax.linalg.svd(block)),
         lambda: (block, values, block),
     )
-    u, s, v = u[..., ::-1], s[:, ::-1] * norm[:, 0], _dagger(vh)[..., ::-1]
+    u, s, v = u[..., ::-1], s[:, ::-1] * norm[:, 0], dagger(vh)[..., ::-1]
     turn = _phase(jnp.diagonal(v, axis1=1, axis2=2)).conj()[:, None, :]
     left, right = (jnp.where(both_small, x * turn, clusters.rotation) for x in (u, v))
 
     offsets = jnp.where(small, s - values[:, :1], clusters.offsets)
     values = jnp.where(small, s, pick(values, starts, 1) + offsets)
     rest = jnp.where(both_small, 0, jnp.where(clusters.together, skew, off_diagonal))
-    rest = gemm(_dagger(left), gemm(rest, right))
-    hermitian = (rest + _dagger(rest)) / 2
+    rest = gemm(dagger(left), gemm(rest, right))
+    hermitian = (rest + dagger(rest)) / 2
     alike = _angles(hermitian, clusters.start_gaps + _differences(offsets), ~clusters.together)
     apart = _angles(rest - hermitian, values[:, :, None] + values[:, None, :], ~both_small)
     # Summed in float64, the far larger `alike` would round differently on the two sides.
@@ -145,7 +141,7 @@ def _singular_rotations(
     return tuple(jnp.concatenate(pair) for pair in pairs)
 
 
-def _orthonormal_product(basis: Words, rotation: Words, bits: int) -> Words:
+def orthonormal_product(basis: Words, rotation: Words, bits: int) -> Words:
     """The unitary matrix nearest to basis @ rotation."""
     n = basis.shape[1]
     eye, unit = identity(basis, n, n), 2.0**-bits
@@ -181,13 +177,13 @@ def _refine(
 
     def step(state: Any) -> Any:
         old_bases, rotation, old_values, old_excess, rounds = state
-        bases = _orthonormal_product(old_bases, rotation, bits)
+        bases = orthonormal_product(old_bases, rotation, bits)
         projected = project(bases)
         values = fence(matrices.diagonal(projected).real)
         gaps = fence((values[:, None, :] - values[:, :, None]).head)
         off_diagonal = projected.head - _with_diagonal(jnp.zeros(gaps.shape), values.head)
         if copies == 1:
-            off_diagonal = (off_diagonal + _dagger(off_diagonal)) / 2
+            off_diagonal = (off_diagonal + dagger(off_diagonal)) / 2
         level = unit * jnp.maximum(_peak(projected.head), 1)
         q, *angles = next_rotation(off_diagonal, values.head, gaps, _NOISE * level)
         # A matrix that has settled is left alone while the rest of its batch goes on.
@@ -210,7 +206,7 @@ def _refine(
     return bases, values, excess[:, 0, 0] <= _SETTLED * (n + 2)
 
 
-def _normalized(a: Words) -> tuple[Words, Array, Array]:
+def normalized(a: Words) -> tuple[Words, Array, Array]:
     """`a` with its peak between 1 and 2, the exponent taken out, and whether it was finite."""
     finite = jnp.all(jnp.isfinite(a.head), (1, 2))
     a = where(finite[:, None, None], a, 0)
@@ -224,7 +220,7 @@ def _ascending(values: Words) -> Array:
     return lax.sort((*words, places), 1, is_stable=True, num_keys=len(words))[-1]
 
 
-def _phases_toward(vectors: Array, plain: Array) -> Array:
+def phases_toward(vectors: Array, plain: Array) -> Array:
     """The factors that give each column the sign, or the phase, of `plain`'s."""
     return _phase(jnp.sum(vectors.conj() * plain, 1, keepdims=True))
 
@@ -234,14 +230,14 @@ def eigh(a: Words, *, lower: bool, bits: int, plain_dtype: np.dtype) -> tuple[Wo
     """The eigenvectors, signed like those in `plain_dtype`, and the ascending eigenvalues."""
     rows, columns = indices(a)
     a = where(rows > columns if lower else rows < columns, a, adjoint(a))
-    a, power, finite = _normalized(where(rows == columns, matrices.as_dtype_of(a.real, a), a))
+    a, power, finite = normalized(where(rows == columns, matrices.as_dtype_of(a.real, a), a))
 
     def plain(dtype: np.dtype) -> Array:
         return lax.linalg.eigh(a.head.astype(dtype), lower=lower, symmetrize_input=False)[0]
 
     start = plain(a.dtype)
     if plain_dtype != a.dtype:
-        start *= _phases_toward(start, plain(plain_dtype))
+        start *= phases_toward(start, plain(plain_dtype))
     vectors, values, settled = _refine(a, start, _eigen_rotation, bits)
     order, right = _ascending(values), finite & settled
     vectors, values = pick(vectors, order, 2), ldexp(pick(values, order, 1), power)
@@ -253,7 +249,7 @@ def svd(
     a: Words, *, full_matrices: bool, compute_uv: bool, bits: int, plain_dtype: np.dtype
 ) -> tuple[Words, ...]:
     """The descending singular values; then U and Vᴴ, signed like those in `plain_dtype`."""
-    a, power, finite = _normalized(a)
+    a, power, finite = normalized(a)
     is_wide = a.shape[1] < a.shape[2]
     tall = adjoint(a) if is_wide else a
     batch, m, n = tall.shape
@@ -263,10 +259,10 @@ def svd(
         square = fence(qr.upper_triangle(reflectors, n))
 
     u, _, vh = lax.linalg.svd(square.head)
-    v = _dagger(vh)
+    v = dagger(vh)
     if compute_uv and (m > n or plain_dtype != a.dtype):
         plain_u, _, plain_vh = lax.linalg.svd(a.head.astype(plain_dtype), full_matrices=False)
-        phases = _phases_toward(v, plain_u if is_wide else _dagger(plain_vh))
+        phases = phases_toward(v, plain_u if is_wide else dagger(plain_vh))
         u, v = u * phases, v * phases
     start = jnp.concatenate([u, v])[..., ::-1]
     bases, values, settled = _refine(square, start, _singular_rotations, bits)

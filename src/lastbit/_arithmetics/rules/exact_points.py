@@ -1,9 +1,4 @@
-"""The constants that JAX's own functions round to the dtype, restored to full width.
-
-`jnp.log10`, `jnp.deg2rad` and the derivative of `sinpi` leave no call in a jaxpr, only a
-product or a difference with a literal. Its traceback tells JAX's literal from the user's, which
-stays as it is.
-"""
+"""Functions of JAX's whose formulas would miss their exact values, even with all their digits."""
 
 import inspect
 import math
@@ -14,60 +9,34 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Literal
 
 from lastbit import _compat
 from lastbit._arithmetics.rules import arithmetic  # noqa: F401  (its rules are wrapped here)
 from lastbit._arithmetics.rules.table import RULES, rule, stored, widened
 from lastbit._interpreter.arithmetic import Call, Value
+from lastbit._interpreter.literals import ONE_OVER_LN10, Number, exact_number
+from lastbit._interpreter.sites import Site
 from lastbit._words import Words, elementary, order
 from lastbit._words.elementary import finite
-from lastbit._words.elementary.tables import LN2, LN10, PI
-from lastbit._words.special.tables import LN_SQRT_2PI
+from lastbit._words.elementary.tables import PI
 
-
-def _root(x: Fraction) -> Fraction:
-    return Fraction(math.isqrt(int(x * 4**300)), 2**300)
-
-
-_ROOT_PI = _root(PI)
-_CONSTANTS = {
-    "1/3": Fraction(1, 3), "sqrt 1/2": _root(Fraction(1, 2)), "ln sqrt 2pi": LN_SQRT_2PI,
-    "ln 2": LN2, "1/ln 2": 1 / LN2, "1/ln 10": 1 / LN10,
-    "pi": PI, "-pi": -PI, "1/pi": 1 / PI, "-1/pi": -1 / PI, "pi/180": PI / 180, "180/pi": 180 / PI,
-    "2/sqrt pi": 2 / _ROOT_PI, "-2/sqrt pi": -2 / _ROOT_PI, "sqrt pi/2": _ROOT_PI / 2,
-}  # fmt: skip
-_product, _difference, _polynomial = (RULES[name, False] for name in ("mul", "sub", "polynomial"))
+_product, _polynomial = (RULES[name, False] for name in ("mul", "polynomial"))
 # Traced under a rule, the jitted one would enter JAX's cache with the tracebacks of the site.
 _plain_sinc = inspect.unwrap(jnp.sinc)
 
 
-def restored(atom: Any, call: Call) -> Fraction | None:
-    aval = atom.aval
-    if not isinstance(atom, Literal) or aval.shape:
-        return None
-    dtype = aval.dtype
-    value = np.asarray(atom.val).astype(dtype)
-    known = (_CONSTANTS[name] for name in _compat.possible_constants(call.site.equation))
-    return next((exact for exact in known if np.asarray(float(exact)).astype(dtype) == value), None)
+def is_log10(site: Site) -> bool:
+    numbers = (exact_number(site, atom) for atom in site.equation.invars)
+    return site.name == "mul" and Number(ONE_OVER_LN10) in numbers
 
 
 @rule("mul")
 def _mul(call: Call) -> Sequence[Value] | None:
-    for i, atom in enumerate(call.site.equation.invars):
-        if exact := restored(atom, call):
-            other = widened(call, in_float64=True)[1 - i]
-            result = other * exact
-            if exact == 1 / LN10:  # log10(1000) is 3
-                result = finite.snap(result, result.head == jnp.floor(result.head))
-            return stored(call, result)
-    return _product(call)
-
-
-@rule("sub")
-def _sub(call: Call) -> Sequence[Value] | None:
-    exact = restored(call.site.equation.invars[1], call)
-    return stored(call, widened(call)[0] - exact) if exact else _difference(call)
+    if not is_log10(call.site):
+        return _product(call)
+    a, b = widened(call, in_float64=True)
+    result = a * b  # log10(1000) is 3
+    return stored(call, finite.snap(result, result.head == jnp.floor(result.head)))
 
 
 def _sinc_body(aval: Any) -> Any:
