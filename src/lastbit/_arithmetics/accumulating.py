@@ -17,6 +17,8 @@ from lastbit._arithmetics.widened import Widened
 from lastbit._formats import FLOAT32, FLOAT64, complex_dtype, is_complex, is_inexact, real_dtype
 from lastbit._formats.names import float_dtype
 from lastbit._interpreter.arithmetic import Call, Value
+from lastbit._interpreter.errors import UnsupportedPrimitiveError
+from lastbit._interpreter.parameters import require_known_parameters
 from lastbit._reductions import moments, sums
 from lastbit._reductions.over import Over
 from lastbit._words import Format, Words, order
@@ -25,7 +27,7 @@ from lastbit._words.error_free import rounded
 from lastbit._words.reduce import total
 
 EXACT, PAIRS = "exact", "doubledouble"
-MATRIX_PRODUCTS = frozenset({"dot_general", "conv_general_dilated"})
+MATRIX_PRODUCTS = frozenset({"dot_general", "conv_general_dilated", "ragged_dot_general"})
 
 
 def accumulator_name(accumulate: Any) -> str:
@@ -52,6 +54,13 @@ def _kept(x: Words) -> Words:
 
 def accumulated(accumulator: str, call: Call) -> Sequence[Value]:
     """A site that adds, on one-word operands."""
+    if accumulator in (EXACT, PAIRS):
+        if call.site.name not in EXACT_SUMS:
+            raise UnsupportedPrimitiveError(
+                f"{call.site} has no rule for accumulate={accumulator!r}.\n"
+                'Use accumulate="float64", or keep it out of the policy\'s scope.'
+            )
+        require_known_parameters(call.site)
     if accumulator == EXACT:
         return EXACT_SUMS[call.site.name](call)
     if call.site.name == statistic_p.name:
@@ -75,7 +84,7 @@ def accumulated(accumulator: str, call: Call) -> Sequence[Value]:
 
 def _operands(accumulator: str, call: Call) -> list[Value]:
     """Matrix units take narrow factors, and add their products in float32."""
-    dtypes = {x.dtype for x in call.operands}
+    dtypes = {x.dtype for x in call.operands[:2]}
     is_narrow = len(dtypes) == 1 and dtypes.pop().itemsize < 4
     if call.site.name in MATRIX_PRODUCTS and accumulator == FLOAT32.name and is_narrow:
         return list(call.operands)

@@ -14,6 +14,7 @@ from lastbit._arithmetics.rules.reductions import dot_general
 from lastbit._arithmetics.rules.table import RULES, as_floats, stored, widened
 from lastbit._formats import FLOAT64, is_complex, real_dtype
 from lastbit._interpreter.arithmetic import Call, Rule, Value, has_float_dtype
+from lastbit._interpreter.parameters import require_known_parameters
 from lastbit._words import Words, arithmetic, order
 from lastbit._words.elementary.tables import LN2, PI
 from lastbit._words.float32_pairs import exponential, products, special, trigonometric
@@ -84,6 +85,8 @@ def pair_rule(call: Call, function: str | None) -> Rule | None:
         # With no rule, the walk would run a recipe that has only float32's digits.
         is_fitted = listed and function not in _RIGHT_STEP_BY_STEP
         return call.arithmetic.unsupported if is_fitted else None
+    if listed and listed is not Call.run_as_traced and not function:
+        require_known_parameters(site)
     if _needs_float64(call, on_complex):
         return None
     if name == "dot_general":

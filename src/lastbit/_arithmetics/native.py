@@ -31,6 +31,13 @@ def is_float_cast(site: Site) -> bool:
     return site.name == "convert_element_type" and all(map(has_float_dtype, avals))
 
 
+def algorithm_of(site: Site) -> Any:
+    """The `DotAlgorithm` or the preset that a product asks for, if any."""
+    asked = site.params.get("precision")
+    is_algorithm = isinstance(asked, lax.DotAlgorithm | lax.DotAlgorithmPreset)
+    return asked if is_algorithm and asked != lax.DotAlgorithmPreset.DEFAULT else None
+
+
 def run_in(
     call: Call, operands: Sequence[Value], dtype_for: Callable[[np.dtype], np.dtype]
 ) -> Sequence[Value]:
@@ -48,8 +55,11 @@ def run_in(
         }
         if "precision" in params and has_float_dtype(result := call.site.out_avals[0]):
             changes["preferred_element_type"] = dtype = dtype_for(result.dtype)
-            if real_dtype(dtype) == FLOAT64:
+            # The request for the traced dtypes would round wider factors, or add in a narrow dtype.
+            if arrays[0].dtype.itemsize >= 4 or real_dtype(dtype) == FLOAT64:
                 changes["precision"] = (lax.Precision.HIGHEST,) * 2
+            elif algorithm_of(call.site):
+                changes["precision"] = None
         wanted = changes.get("preferred_element_type")
         if call.site.name == "dot_general" and _compat.is_fragile_product(arrays[0].dtype, wanted):
             results = [_shielded_product(call, *arrays, **changes)]

@@ -11,17 +11,16 @@ from jax import Array, lax
 
 from lastbit import _compat
 from lastbit._arithmetics.accumulating import EXACT, MATRIX_PRODUCTS, PAIRS, accumulated
-from lastbit._arithmetics.native import run_in
+from lastbit._arithmetics.native import algorithm_of, run_in
 from lastbit._arithmetics.rules.exact_sums import EXACT_SUMS
 from lastbit._arithmetics.widened import Widened
 from lastbit._formats import FLOAT32, FLOAT64, is_complex, precision, real_dtype
 from lastbit._formats.names import at_least
 from lastbit._interpreter.arithmetic import Arithmetic, Call, Value, has_float_dtype
-from lastbit._interpreter.errors import UnsupportedPrimitiveError
 from lastbit._interpreter.plain import Plain
 from lastbit._interpreter.sites import Site
 from lastbit._words import Format, Words
-from lastbit._words.convert import convert, working_format
+from lastbit._words.convert import convert, round_to_odd, working_format
 from lastbit._words.error_free import exponent, power_of_two
 
 # These sums have no exact rule: their few terms, or their running total, are held wider.
@@ -45,13 +44,16 @@ class Treatment:
     wide: Any = None
     accumulator: Any = None  # "exact", "doubledouble" or the name of a dtype
     dtype: Any = None
+    is_policy: bool = False  # which does not promise that the result is rounded to its dtype
 
 
 KEEP = Treatment(Action.KEEP)
 
 
-def adding_in(accumulator: str | None) -> Treatment:
-    return Treatment(Action.ADD, accumulator=accumulator) if accumulator else KEEP
+def adding_in(accumulator: str | None, is_policy: bool = False) -> Treatment:
+    return (
+        Treatment(Action.ADD, accumulator=accumulator, is_policy=is_policy) if accumulator else KEEP
+    )
 
 
 def adds(site: Site) -> bool:
@@ -60,15 +62,30 @@ def adds(site: Site) -> bool:
 
 def can_narrow_product(site: Site, dtype: np.dtype) -> bool:
     """Whether `site` is a real product with a wider factor, that does not ask for all its bits."""
-    avals = site.in_avals + site.out_avals
+    avals = site.in_avals[:2] + site.out_avals
     if site.name not in MATRIX_PRODUCTS or not all(
         has_float_dtype(a) and not is_complex(a.dtype) for a in avals
     ):
         return False
-    asked = site.params["precision"]
-    if asked is not None and not (isinstance(asked, tuple) and lax.Precision.HIGHEST not in asked):
-        return False
-    return any(aval.dtype.itemsize > dtype.itemsize for aval in site.in_avals)
+    is_wider = any(aval.dtype.itemsize > dtype.itemsize for aval in site.in_avals[:2])
+    return is_wider and not _asks_for_all_bits(site)
+
+
+def _asks_for_all_bits(site: Site) -> bool:
+    """An algorithm does if it has wide factors, or splits each into several narrow ones."""
+    asked, algorithm = site.params["precision"], algorithm_of(site)
+    if algorithm is None:
+        return type(asked) is tuple and lax.Precision.HIGHEST in asked
+    if isinstance(algorithm, lax.DotAlgorithmPreset):
+        return algorithm.name.startswith(("F32", "F64")) or "_X" in algorithm.name
+    is_wide = jnp.dtype(algorithm.lhs_precision_type).itemsize >= 4
+    return is_wide or algorithm.num_primitive_operations > 1
+
+
+def own_accumulator(site: Site, held: np.dtype) -> np.dtype:
+    """What `site` adds in, if its result is `held` in that dtype."""
+    named = getattr(algorithm_of(site), "accumulation_type", None)
+    return min(held, jnp.dtype(named or held), key=lambda dtype: dtype.itemsize)
 
 
 def can_run_narrow(site: Site, dtype: np.dtype) -> bool:
@@ -101,11 +118,12 @@ def scaled_to(x: Array, dtype: np.dtype) -> tuple[Array, Array]:
 
 def _narrow_product(call: Call, dtype: np.dtype, accumulator: str | None) -> Words:
     """A product of factors cast to `dtype`, added in float32 or the `accumulator`."""
-    heads = [x.head for x in call.operands]
+    heads = [x.head for x in call.operands[:2]]
     shifts: list[Array] = []
     if dtype.itemsize == 1:
         heads, shifts = map(list, zip(*(scaled_to(x, dtype) for x in heads), strict=True))  # type: ignore[assignment]
     factors = [convert(Words([x], 1), Format(dtype, 1)) for x in heads]
+    factors += call.operands[2:]  # the sizes of a ragged product's groups
     (result,) = accumulated(accumulator or FLOAT32.name, call.under(Widened(FLOAT32), factors))
     if not shifts:
         return result
@@ -147,9 +165,17 @@ def treated(treatment: Treatment, call: Call) -> Sequence[Value]:
         return run_in(call, narrow, lambda _: dtype)
     if name in HELD_WIDE:
         return _held_wide(call, accumulator)
-    if name not in EXACT_SUMS and accumulator in (EXACT, PAIRS):
-        raise UnsupportedPrimitiveError(
-            f"{call.site} has no rule for accumulate={accumulator!r}.\n"
-            'Use accumulate="float64", or keep it out of the policy\'s scope.'
-        )
+    if treatment.is_policy and name in MATRIX_PRODUCTS and call.out_formats[0].dtype.itemsize == 2:
+        return [_loosely_rounded(call, accumulator)]
     return accumulated(accumulator, call)
+
+
+def _loosely_rounded(call: Call, accumulator: str) -> Words:
+    """XLA skips a 16-bit product's rounding if a wider reader follows, and here it still may.
+
+    The float32 is rounded to odd, so that a second rounding is as good as one.
+    """
+    (format,), words = call.out_formats, 1 + (accumulator != FLOAT32.name)
+    (wide,) = accumulated(accumulator, call.under(Widened(FLOAT32, words), call.operands))
+    single = wide.head if len(wide.parts) == 1 else round_to_odd(*wide.parts)
+    return Words([single.astype(format.dtype)], 1)

@@ -19,12 +19,13 @@ class Caller:
         self, get_fun: Callable[[], Callable[..., Any]], get_outputs: Any = lambda: None
     ) -> None:
         def flat(shape: CallShape, *inputs: Any) -> Any:
-            result = picked(get_outputs(), shape.flat(get_fun())(*inputs))
+            result = picked(get_outputs(), shape.flat(_compat.nestable(get_fun()))(*inputs))
             # An equinox model has such leaves, and `jax.jit` cannot return them.
             return jax.tree.map(lambda x: None if callable(x) or isinstance(x, str) else x, result)
 
         flat.__name__ = flat.__qualname__ = name_of(get_fun())  # for JAX's error messages
-        self._jitted = jax.jit(flat, static_argnums=0)
+        options = dict(_compat.compiler_options(get_fun()))
+        self._jitted = jax.jit(flat, static_argnums=0, compiler_options=options)
         self._programs = Programs()
         self._parts = per_function(lambda get_part: Caller(get_fun, get_part))
 

@@ -27,7 +27,8 @@ from lastbit._formats import is_inexact
 from lastbit._reference.doubts import WIDTH_NAMES
 from lastbit._reference.leaves import identical, reference_terms, total, widen
 from lastbit._reference.metrics import Metric
-from lastbit._reference.reference import Call, ReferenceProgram, Result, Truth
+from lastbit._reference.movement import Result
+from lastbit._reference.reference import Call, ReferenceProgram, Truth
 from lastbit._reference.target import targets_of
 from lastbit._render import phrases
 from lastbit._render.progress import progress
@@ -110,7 +111,7 @@ class Program:
             known = list(map(exact_of, shadow.outputs))
 
         def measured(truth: Truth) -> Measured:
-            targets = targets_of(truth.leaves(self._results, words), call.elementwise)
+            targets = targets_of(truth.leaves(self._results, words), options.elementwise)
             others = (i for i in range(len(words)) if i not in targets)
             differing = [i for i in others if not identical(words[i][0], truth.references[i][0])]
             return Measured(call.arrays, truth, targets, differing, options.metric, shadow)

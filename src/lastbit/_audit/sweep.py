@@ -36,7 +36,7 @@ def sweep(
 
     Args:
         fun: a function that `jax.jit` accepts.
-        dtypes: real float dtypes. With float64 among them, x64 is on for the whole sweep.
+        dtypes: real float dtypes. The row of float64 runs with x64 on, and the others with it off.
         static_argnums, static_argnames: as in `jax.jit`.
     """
     splitter = ArgumentSplitter(fun, static_argnums, static_argnames, whole=(DoubleDouble,))
@@ -109,8 +109,9 @@ class _Baseline:
 
     def row(self, dtype: np.dtype) -> SweepRow:
         inputs = _rounded(self._inputs, dtype)
-        value, program = self._caller.call(self._shape, inputs)
-        report = program.report(self._name, inputs, value, Options(blame=False))
+        with jax.enable_x64(dtype == FLOAT64 or any(map(_is_long_integer, inputs))):
+            value, program = self._caller.call(self._shape, inputs)
+            report = program.report(self._name, inputs, value, Options(blame=False))
         errors, correctly_rounded = np.zeros(4), True
         results = zip(results_of(value), self._exact(inputs), self._truth, strict=True)
         for result, on_rounded, on_original in results:
@@ -133,6 +134,15 @@ def _gap(a: Terms, b: Terms) -> float:
 
 def _is_float(x: Any) -> bool:
     return is_inexact(x.dtype) if hasattr(x, "dtype") else isinstance(x, float | complex)
+
+
+def _is_long_integer(x: Any) -> bool:
+    """Whether 32 bits cannot hold all of it."""
+    dtype = getattr(x, "dtype", np.dtype(int) if type(x) is int else None)
+    if dtype not in (np.int64, np.uint64):
+        return False
+    held = to_host(x)
+    return not np.array_equal(held, held.astype(f"{dtype.kind}4"))
 
 
 def _rounded(inputs: Sequence[Any], dtype: np.dtype) -> list[Any]:

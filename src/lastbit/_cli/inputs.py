@@ -1,6 +1,7 @@
 """Reading `.npy` and `.npz` files into a function's arguments."""
 
 import inspect
+import io
 import re
 import sys
 import tokenize
@@ -36,7 +37,15 @@ def load_calls(
     converted = None if dtype is None else float_option("--dtype", dtype)
     loaded = [_load_arguments(fun, paths, converted) for paths in calls]
     arrays = jax.tree.leaves(loaded)
-    return loaded, jax.enable_x64.value or any(_needs_x64(x, not sweeps) for x in arrays)
+    x64 = jax.enable_x64.value or any(_needs_x64(x, not sweeps) for x in arrays)
+    long = {x.dtype.name for x in arrays if x.dtype.kind in "iu" and x.dtype.itemsize == 8}
+    for name in () if x64 else sorted(long):
+        print(
+            f"lastbit: narrowed {name} to {name.replace('64', '32')}, as JAX does with x64 off. "
+            f"The values fit, but their sums and products may wrap. JAX_ENABLE_X64=1 keeps {name}.",
+            file=sys.stderr,
+        )
+    return loaded, x64
 
 
 def _needs_x64(array: np.ndarray, floats_too: bool) -> bool:
@@ -55,7 +64,7 @@ def _load_arguments(fun: Callable[..., Any], paths: Sequence[str], dtype: np.dty
     for path in paths:
         for name, stored in _read(path):
             array = _convert(stored, f"{path}[{name!r}]" if name else path, dtype)
-            if name is None or re.fullmatch(r"arr_\d+", name):
+            if name is None or _position(name) >= 0:
                 unnamed.append(array)
             elif not _insert(named, name.split("/"), array):
                 raise InputError(f"{path} gives {name!r} a second time.")
@@ -71,13 +80,33 @@ def _insert(tree: Any, keys: Sequence[str], array: np.ndarray) -> bool:
     return tree.setdefault(keys[0], array) is array
 
 
+def _position(name: str) -> int:
+    """That of an argument which `np.savez` was given without a name, and otherwise -1."""
+    return int(name[4:]) if re.fullmatch(r"arr_[0-9]{1,9}", name) else -1
+
+
+def _array(file: Any) -> np.ndarray | None:
+    """NumPy saves float8_e5m2 under a type code that it cannot read back."""
+    header = file.peek(32)[:32]
+    if not header.startswith(b"\x93NUMPY"):
+        return None
+    if b"'<f1'" not in header:
+        return np.lib.format.read_array(file)
+    as_bytes = io.BytesIO(file.read().replace(b"'<f1'", b"'|u1'", 1))
+    return np.lib.format.read_array(as_bytes).view(jax.numpy.float8_e5m2)
+
+
 def _read(path: str) -> list[tuple[str | None, Any]]:
     try:
         with open(path, "rb") as file:
             if not file.peek(6).startswith((b"\x93NUMPY", b"PK")):
                 raise InputError(f"{path} is not a .npy or .npz file. Pickles are never read.")
-            loaded = np.load(file, allow_pickle=False)
-            return [(None, loaded)] if isinstance(loaded, np.ndarray) else list(loaded.items())
+            if not file.peek(2).startswith(b"PK"):
+                return [(None, _array(file))]
+            with zipfile.ZipFile(file) as archive:
+                members = {name.removesuffix(".npy"): name for name in archive.namelist()}
+                names = sorted(members, key=_position)
+                return [(name, _array(archive.open(members[name]))) for name in names]
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror or error}.") from error
     except _DAMAGE as error:
@@ -109,11 +138,10 @@ def _convert(array: Any, label: str, dtype: np.dtype | None) -> np.ndarray:
 def _from_raw_bytes(array: np.ndarray, label: str, dtype: np.dtype | None) -> np.ndarray:
     """NumPy saves the dtypes of ml_dtypes as bytes with no type."""
     size = array.dtype.itemsize
-    if dtype is not None and dtype.kind == "V" and dtype.itemsize == size:
+    if dtype is not None and not issubclass(dtype.type, np.floating) and dtype.itemsize == size:
         return array.view(dtype)
-    advice = (
-        "If they are bfloat16, pass --dtype bfloat16." if size == 2 else "Name it with --dtype."
-    )
+    likely = "bfloat16" if size == 2 else "float8_e4m3fn"
+    advice = f"If they are {likely}, pass --dtype {likely}." if size <= 2 else "Save a float array."
     raise InputError(f"{label} holds {size}-byte values whose dtype NumPy did not save. {advice}")
 
 

@@ -1,6 +1,8 @@
 """`--json FILE`, `--html FILE` and their kin."""
 
 import os
+import shutil
+import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -23,9 +25,26 @@ class Destinations:
     def save(self, **renderers: Callable[[], str]) -> None:
         for flag, path in self.paths.items():
             try:
-                path.write_text(renderers[flag]() + "\n", encoding="utf-8")
+                _replace(path, (renderers[flag]() + "\n").encode(errors="backslashreplace"))
             except OSError as error:
                 raise InputError(f"Cannot write {path}: {error.strerror}.") from error
+
+
+def _replace(path: Path, content: bytes) -> None:
+    """The old file stays whole until the new one is. A device or a pipe is simply written."""
+    if path.exists() and not path.is_file():
+        path.write_bytes(content)
+        return
+    target = path.resolve()
+    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".lastbit-") as folder:
+        new = Path(folder, target.name)
+        with open(new, "wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        if target.exists():
+            shutil.copymode(target, new)
+        new.replace(target)
 
 
 def _writable(option: str, name: str, inputs: Sequence[str]) -> Path:
@@ -36,6 +55,8 @@ def _writable(option: str, name: str, inputs: Sequence[str]) -> Path:
         open(name, "a").close()
         if not existed:
             os.remove(name)
+        elif os.path.isfile(name):  # the new file starts beside it
+            tempfile.TemporaryFile(dir=Path(name).resolve().parent).close()
     except OSError as error:
         raise InputError(f"{option}: cannot write {name}: {error.strerror}.") from error
     return Path(name).absolute()  # the user's code may change folder

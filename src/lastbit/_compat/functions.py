@@ -1,7 +1,7 @@
 """Telling JAX's own functions and constants by their private names, files and tracebacks.
 
-A release of JAX that renames one of these raises no error: the rule for it just stops applying.
-The tests of the special functions and of the constants then fail.
+If a release of JAX renames a special function, its rule stops applying, and it then counts as a
+recipe with no replacement. If it moves their files, lastbit's check at first use fails.
 """
 
 import enum
@@ -51,6 +51,7 @@ _WITH_CONSTANTS = frozenset(
     """.split()
 )
 _SPECIAL = (
+    "lax/erf.py",
     *(f"scipy/{name}.py" for name in ("special", "bessel", "betaln", "gamma")),
     *(f"third_party/scipy/{name}.py" for name in ("special", "betaln")),
 )
@@ -63,7 +64,8 @@ _EXACT_FORMULAS = frozenset(
     _ndtri_jvp _ndtri_grad_jvp _norm_logpdf poch _poch_m_derivative _poch_z_derivative polygamma
     rel_entr _rel_entr _rel_entr_jvp softmax sph_harm_y _sph_harm _gen_associated_legendre
     _gen_derivatives _gen_recurrence_mask xlog1py _xlog1py_jvp xlogy _xlogy_jvp _xlogx _xlogx_jvp
-    zeta
+    zeta _exp_neg_sq_jvp _exp_neg_half_sq_jvp _ndtr_jvp _log_ndtr_grad_and_shift_jvp
+    _erf_inv_jvp_scale_jvp
     """.split()
 )
 _RECIPES = frozenset(
@@ -119,6 +121,12 @@ def rule_name(equation: Equation) -> str | None:
 def is_library_call(equation: Equation) -> bool:
     """Whether it calls a jitted function of `jax.numpy`, `jax.scipy` or their kin."""
     return equation.primitive.name == "jit" and _source_file(equation).startswith(_LIBRARY)
+
+
+def is_named_recipe(equation: Equation) -> bool:
+    """Whether it is a call only because `tracing_literals` made it one."""
+    is_old = jax.__version_info__ < (0, 11) and equation.primitive.name == "jit"
+    return is_old and equation.params["name"] in ("_ndtr", "_ndtri", "betaln")
 
 
 def calls_a_sampler(equation: Equation) -> bool:

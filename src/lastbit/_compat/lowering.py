@@ -52,7 +52,9 @@ def random_settings(equation: Equation) -> Any:
 
 def untyped(aval: Any) -> Any:
     """`aval` without its sharding, its varying axes and its weak type."""
-    return core.ShapedArray(aval.shape, aval.dtype) if isinstance(aval, core.ShapedArray) else aval
+    if not isinstance(aval, core.ShapedArray):
+        return aval
+    return core.ShapedArray(aval.shape, aval.dtype, memory_space=aval.memory_space)
 
 
 @contextlib.contextmanager

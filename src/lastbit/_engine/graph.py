@@ -28,6 +28,7 @@ from lastbit._interpreter.arithmetic import Call, Run, has_float_dtype
 from lastbit._interpreter.control import CONTROL, inlined_body
 from lastbit._interpreter.expansion import expansion
 from lastbit._interpreter.literals import Number, exact_number
+from lastbit._interpreter.parameters import KNOWN, require_known_parameters
 from lastbit._interpreter.sites import Site, work
 from lastbit._interpreter.walk import (
     CALLBACKS,
@@ -74,7 +75,7 @@ class Graph:
         self, jaxpr: _compat.Jaxpr, x64: bool, expansions: dict[int, Any], is_checked: bool
     ) -> None:
         self._is_checked, self.has_checks = is_checked, False
-        self._run = Run(x64, has_effects=False, expansions=expansions)
+        self._run = Run(x64, is_the_program=False, expansions=expansions)
         self._tokens: dict[Any, object] = {}
         self._numbers: dict[Any, int] = {}
         self._mesh = jax.sharding.get_abstract_mesh()
@@ -166,6 +167,8 @@ class Graph:
 
     def _control(self, place: _Place, site: Site, inputs: list[Any]) -> list[Any]:
         name, params, count = site.name, site.params, len(inputs)
+        if name in KNOWN:
+            require_known_parameters(site)
         if (body := inlined_body(site.equation)) is not None:
             return self._inline(place, body, inputs, site)
         if name == "custom_linear_solve":

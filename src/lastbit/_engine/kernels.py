@@ -40,7 +40,7 @@ class Mode(enum.IntEnum):
 
 
 def call_of(kernel: Kernel, operands: Sequence[Value], arithmetic: Arithmetic) -> Call:
-    return Call(kernel.site, operands, arithmetic, Run(kernel.x64, has_effects=False), interpret)
+    return Call(kernel.site, operands, arithmetic, Run(kernel.x64, is_the_program=False), interpret)
 
 
 def own_arithmetic(site: Site) -> Arithmetic:

@@ -15,6 +15,8 @@ from lastbit._engine.dataflow import Dataflow
 from lastbit._engine.graph import Graph
 from lastbit._engine.shards import placed_like, to_host
 from lastbit._interpreter.arithmetic import Arithmetic, Run, Value
+from lastbit._interpreter.placement import require_reduced
+from lastbit._interpreter.self_check import require_sound_jax
 from lastbit._interpreter.walk import interpret
 
 
@@ -22,6 +24,8 @@ class Subject:
     """A jaxpr under audit. The arrays that it closed over are its first inputs."""
 
     def __init__(self, jaxpr: _compat.Jaxpr) -> None:
+        require_sound_jax()
+        require_reduced(jaxpr)
         self._x64 = jax.enable_x64.value
         live = _compat.without_refs(_compat.without_dead_code(jaxpr), self._x64)
         self.jaxpr, self.constants = _compat.hoist_constants(live)
@@ -69,7 +73,7 @@ class Subject:
 
     def interpret(self, arithmetic: Arithmetic, operands: Sequence[Value]) -> list[Value]:
         """The whole program at once, for a caller that compiles it."""
-        run = Run(self._x64, has_effects=False, expansions=self.expansions)
+        run = Run(self._x64, is_the_program=False, expansions=self.expansions)
         with _compat.untyped_sharding():
             return interpret(self.jaxpr, operands, arithmetic, run)
 

@@ -118,7 +118,8 @@ class Run:
 
     x64: bool  # the setting that the program was traced under
     devices: int = field(default_factory=jax.device_count)  # that an array may be split among
-    has_effects: bool = True  # whether prints and other side effects take place
+    # If not, as for a reference, it has no side effects and runs wherever its operands are.
+    is_the_program: bool = True
     warned: set[str] = field(default_factory=set)
     expansions: dict[int, Any] = field(default_factory=dict)  # by the equation's id
     formats: dict[Any, Any] = field(default_factory=dict)  # of loops and branches that mix them

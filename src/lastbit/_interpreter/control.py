@@ -15,6 +15,7 @@ from jax import lax
 
 from lastbit import _compat
 from lastbit._formats import FLOAT32
+from lastbit._interpreter import placement
 from lastbit._interpreter.arithmetic import Call, Value
 from lastbit._interpreter.mixing import as_factor, branch_formats, held_in, loop_formats, settled
 from lastbit._words import Format, Words, loops, order
@@ -32,6 +33,7 @@ _BODY_PARAMS = {
     "custom_vmap_call": "call",
     "composite": "jaxpr",
     "remat2": "jaxpr",
+    "compute_on": "jaxpr",
 }
 
 
@@ -45,6 +47,21 @@ def inlined_body(equation: _compat.Equation) -> _compat.Jaxpr | None:
 
 def _inline(call: Call) -> Sequence[Value]:
     return call.interpret(inlined_body(call.site.equation), call.operands)
+
+
+def _jit(call: Call) -> Sequence[Value]:
+    given = placement.constrained(call, call.operands, call.params["in_shardings"])
+    results = call.interpret(inlined_body(call.site.equation), given)
+    return placement.constrained(call, results, call.params["out_shardings"])
+
+
+def _compute_on(call: Call) -> Sequence[Value]:
+    def body(*packed: Any) -> Any:
+        return pack(call.interpret(inlined_body(call.site.equation), unpack(packed)))
+
+    if not call.run.is_the_program:
+        return _inline(call)
+    return list(unpack(_compat.computed_on(call.params, body, pack(list(call.operands)))))
 
 
 def _barrier(call: Call) -> Sequence[Value]:
@@ -181,6 +198,8 @@ def _forward_mode_custom_vjp(call: Call) -> Sequence[Value]:
 
 
 CONTROL: dict[str, Handler] = dict.fromkeys(_BODY_PARAMS, _inline) | {
+    "jit": _jit,
+    "compute_on": _compute_on,
     "remat2": _checkpoint,
     "optimization_barrier": _barrier,
     "scan": _scan,

@@ -51,7 +51,7 @@ class Number(NamedTuple):
     real: Fraction
     imag: Fraction = Fraction()
 
-    def words(self, format: Format) -> list[np.ndarray]:
+    def words(self, format: Format) -> list[Any]:
         real, imag = (split_number(part, format.real) for part in self)
         values = map(complex, real, imag) if is_complex(format.dtype) else real
         return [np.asarray(value, format.dtype) for value in values]

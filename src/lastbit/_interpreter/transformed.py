@@ -18,6 +18,7 @@ from lastbit._interpreter.constants import is_folded_wider
 from lastbit._interpreter.factors import stacked_factors
 from lastbit._interpreter.layout import Layout, flatten, group, spread
 from lastbit._interpreter.mixing import Mixed, residual_format
+from lastbit._interpreter.placement import require_reduced
 from lastbit._interpreter.walk import TRANSFORMED, interpret
 from lastbit._words.container import from_leaves, to_leaves
 from lastbit._words.convert import convert
@@ -40,6 +41,7 @@ def call(
 ) -> list[Any]:
     """Run a closed jaxpr in `arithmetic`, on and to arrays laid out as `inputs` and `outputs`."""
     jaxpr, constants = _compat.hoist_constants(jaxpr)
+    require_reduced(jaxpr)
     if any(isinstance(aval, jax.ref.AbstractRef) for aval in jaxpr.in_avals):
         raise TypeError(
             "A jax.Ref from outside has no room for a tail. Pass its value in, "

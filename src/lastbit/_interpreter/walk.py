@@ -1,7 +1,8 @@
 """The walk over a jaxpr."""
 
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ import jax
 from jax.extend.core import Literal
 
 from lastbit import _compat
-from lastbit._interpreter import factors, movement
+from lastbit._interpreter import factors, movement, placement
 from lastbit._interpreter.arithmetic import Arithmetic, Call, Run, Value, has_float_dtype
 from lastbit._interpreter.control import CONTROL, inlined_body
 from lastbit._interpreter.errors import UnsupportedPrimitiveError
@@ -17,6 +18,7 @@ from lastbit._interpreter.expansion import expansion
 from lastbit._interpreter.literals import exact_number
 from lastbit._interpreter.mixing import Mixed, as_factor, factor_format
 from lastbit._interpreter.nesting import run_nested
+from lastbit._interpreter.parameters import KNOWN, require_known_parameters
 from lastbit._interpreter.plain import run_plainly
 from lastbit._interpreter.sites import Site
 from lastbit._words import Words
@@ -50,7 +52,8 @@ def interpret(
     for equation in jaxpr.jaxpr.eqns:
         site = Site(equation, caller)
         call = Call(site, [read(a, site) for a in equation.invars], arithmetic, run, interpret)
-        with _compat.user_context(equation):
+        placed = _compat.placed_as(equation) if run.is_the_program else contextlib.nullcontext()
+        with _compat.user_context(equation), placed, _refusing_symbolic_shapes(site):
             results = run_site(call)
         for variable, result in zip(equation.outvars, results, strict=True):
             check_result(site, result, variable.aval, arithmetic)
@@ -58,6 +61,22 @@ def interpret(
                 result = guard_fan_out(result)
             values[variable] = result
     return [read(atom) for atom in jaxpr.jaxpr.outvars]
+
+
+@contextlib.contextmanager
+def _refusing_symbolic_shapes(site: Site) -> Iterator[None]:
+    """A rule that needs a size fails in any of several ways."""
+    try:
+        yield
+    except UnsupportedPrimitiveError:
+        raise
+    except Exception as error:
+        shapes = [getattr(aval, "shape", ()) for aval in site.in_avals + site.out_avals]
+        if not any(jax.export.is_symbolic_dim(n) for shape in shapes for n in shape):
+            raise
+        raise UnsupportedPrimitiveError(
+            f"{site} needs to know its sizes here, so export it with shapes that are not symbolic."
+        ) from error
 
 
 def run_site(call: Call) -> Sequence[Value]:
@@ -70,6 +89,8 @@ def run_site(call: Call) -> Sequence[Value]:
     if function and arithmetic.rule(call, function):
         return arithmetic.at_site(call, functools.partial(_compute, function=function))
     if name in CONTROL:
+        if name in KNOWN:
+            require_known_parameters(site)
         return CONTROL[name](call)
     if factors.marker(site) and (format := factor_format(arithmetic)):
         # A restored factor is narrow already, and a bare cast cancels the one that widened it.
@@ -77,6 +98,8 @@ def run_site(call: Call) -> Sequence[Value]:
         if factors.marker(site) == factors.SAVED:
             return [as_factor(arithmetic, x)]
         return [Words([x.head.astype(format.dtype)], 1)]
+    if name == "device_put":
+        return placement.device_put(call)
     if name in movement.IDENTITIES:
         return call.operands
     if name in CALLBACKS:
@@ -133,7 +156,7 @@ def may_hide_sites(site: Site) -> bool:
 
 def _callback(call: Call) -> Sequence[Value]:
     """Host code sees the dtypes that it was written for."""
-    if call.run.has_effects or call.site.name == "pure_callback":
+    if call.run.is_the_program or call.site.name == "pure_callback":
         return call.run_as_traced()
     if call.site.out_avals:
         raise UnsupportedPrimitiveError(

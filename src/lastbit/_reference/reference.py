@@ -1,6 +1,7 @@
 """The reference of a call: checked at its own width, and widened until it settles."""
 
 import bisect
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -282,7 +283,9 @@ class ReferenceProgram:
                 if not attempt(functools.partial(Replay.fixed, truth.words, modes)).doubt:
                     return replace(truth, doubt="", basis_is_arbitrary=True)
             while truth.doubt or truth.loose:
-                if truth.doubt != doubts.UNCHECKED and (outside := self._outside(call, truth)):
+                # Pairs settle most doubts, so a look at the range waits for them if they are cheap.
+                waits = truth.words == 1 and most_words >= 2 and self._is_cheap(2)
+                if not waits and (outside := self._outside(call, truth)):
                     return outside
                 if (words := 2 * truth.words) > MOST_WORDS:
                     return self._at_the_widest(call, truth)
@@ -292,6 +295,9 @@ class ReferenceProgram:
                     return failed("An audit with elementwise=True takes the time to widen it.")
                 truth = replace(attempt(functools.partial(Replay.reference, words)), narrower=truth)
         except UnsupportedPrimitiveError as error:
+            with contextlib.suppress(OutOfTime):
+                if outside := self._outside(call, truth):
+                    return outside
             return failed(f"It cannot be widened: {str(error).splitlines()[0]}")
         except OutOfTime:
             is_unchecked = truth.doubt == doubts.UNCHECKED

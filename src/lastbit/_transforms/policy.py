@@ -25,6 +25,7 @@ from lastbit._arithmetics.treatments import (
     Treatment,
     adding_in,
     can_narrow_product,
+    own_accumulator,
     widens,
 )
 from lastbit._formats import FLOAT32
@@ -88,7 +89,8 @@ class _Policies(Treatments):
             wider = accumulator and widens(accumulator, FLOAT32)
             return Treatment(Action.NARROW, accumulator=wider, dtype=compute)
         held = base.format(site.out_avals[0].dtype).dtype
-        return adding_in(accumulator and widens(accumulator, held))
+        wider = accumulator and widens(accumulator, own_accumulator(site, held))
+        return adding_in(wider, is_policy=True)
 
     def prepare(self, jaxpr: Any) -> Any:
         scope = self.policies[0].scope

@@ -14,6 +14,7 @@ from lastbit._interpreter.arguments import ArgumentSplitter, CallShape, per_func
 from lastbit._interpreter.arithmetic import Arithmetic, has_float_dtype
 from lastbit._interpreter.layout import flatten, group
 from lastbit._interpreter.mixing import Mixed
+from lastbit._interpreter.self_check import require_sound_jax
 from lastbit._transforms.stored import Stored
 
 
@@ -69,12 +70,17 @@ def _stage(
 
 @per_function
 def _jitted(get_fun: Callable[[], Callable[..., Any]]) -> Any:
+    options = _compat.compiler_options(get_fun())
+
     def staged(shape: CallShape, arithmetic: Arithmetic, wrap: Any, *values: Any) -> Any:
-        return _stage(get_fun(), shape, arithmetic, wrap, values)
+        require_sound_jax(options)
+        return _stage(_compat.nestable(get_fun()), shape, arithmetic, wrap, values)
 
     staged.__name__ = getattr(get_fun(), "__name__", "doubledouble")
     # Inlined, so that the guard of each call in a chain can see the calls before it.
-    return jax.jit(staged, static_argnums=(0, 1, 2), inline=_compat.INLINE)
+    return jax.jit(
+        staged, static_argnums=(0, 1, 2), inline=_compat.INLINE, compiler_options=dict(options)
+    )
 
 
 def _twice(x: Any) -> tuple[Any, Any]:

@@ -23,7 +23,7 @@ def _traced_wide(get_fun: Callable[[], Callable[..., Any]]) -> Callable[..., Any
     """A function that traces the user's on wide arguments, so that its constants are wide too."""
 
     def upcast(shape: CallShape, floor: np.dtype, *values: Any) -> Any:
-        flat = shape.flat(get_fun())
+        flat = shape.flat(_compat.nestable(get_fun()))
 
         def widen(x: Any) -> Any:
             if not has_float_dtype(x) or jax.typeof(x).weak_type:
@@ -44,6 +44,7 @@ def _traced_wide(get_fun: Callable[[], Callable[..., Any]]) -> Callable[..., Any
             results = jax.extend.core.jaxpr_as_fun(narrow)(*values)
             return jax.tree.unflatten(jax.tree.structure(like), results)
 
+    upcast._compiler_options = _compat.compiler_options(get_fun())  # type: ignore[attr-defined]
     return upcast
 
 

@@ -20,6 +20,7 @@ from lastbit._interpreter.arithmetic import has_float_dtype
 from lastbit._interpreter.sites import Site
 from lastbit._text import printable
 from lastbit._tuning.dataflow import Dataflow, members
+from lastbit._tuning.details import Detail, details_of
 from lastbit._tuning.units import is_unit, outline, parts
 from lastbit._tuning.ways import NAMES
 
@@ -51,6 +52,7 @@ class Computation:
     setting: str
     moves: tuple[str, ...]
     sizes: tuple[int, ...]  # that a constant may come from
+    details: tuple[Detail, ...] = ()  # a plan of version 1 has none
 
     def with_ways(self, ways: Sequence[Treatment]) -> "Computation":
         steps = (replace(step, way=NAMES[way]) for step, way in zip(self.steps, ways, strict=True))
@@ -101,8 +103,9 @@ def _step(site: Site, sources: Sequence[int]) -> Step:
     )
 
 
-def computation_of(jaxpr: Any, arguments: int) -> Computation:
-    """The last of the inputs of `jaxpr` are its `arguments`, and any others are constants."""
+def computation_of(jaxpr: Any, constants: Sequence[Any] = ()) -> Computation:
+    """The first inputs of `jaxpr` are these `constants`, and the others are its arguments."""
+    arguments = len(jaxpr.in_avals) - len(constants)
     sites = list(outline(jaxpr))
     units = list(filter(is_unit, sites))
     numbers = {site.key: number for number, site in enumerate(units)}
@@ -118,6 +121,7 @@ def computation_of(jaxpr: Any, arguments: int) -> Computation:
             if site.key not in numbers and (listed := _listed(site, _POSITIONS))
         ),
         tuple(sorted(set().union(*map(_sizes, shapes)))),
+        details_of(jaxpr, constants),
     )
 
 
@@ -163,11 +167,7 @@ def difference(old: Computation, new: Computation) -> str:
             return printable(change + ". An axis of size 1 can cause that" * has_unit_axes)
     is_resized = old.setting != new.setting
     for was_step, step in zip(old.steps, new.steps, strict=True):
-        same = len(was_step.constants) == len(step.constants) and all(
-            a == b or (a != a and b != b) or (is_resized and _follows_a_size(a, b, old, new))
-            for a, b in zip(was_step.constants, step.constants, strict=True)
-        )
-        if not same:
+        if not _are_same(was_step.constants, step.constants, old, new):
             return printable(
                 f"{step} has the constants {list(step.constants)}, not {list(was_step.constants)}"
             )
@@ -176,4 +176,33 @@ def difference(old: Computation, new: Computation) -> str:
     if not is_resized and old.moves != new.moves:
         changed = (line for line in difflib.ndiff(old.moves, new.moves) if line[0] in "+-")
         return printable(f"it moves its data otherwise ({', '.join(list(changed)[:2])})")
+    return "" if has_unit_axes else printable(_other_detail(old, new))
+
+
+def _are_same(
+    was: Sequence[float], now: Sequence[float], old: Computation, new: Computation
+) -> bool:
+    is_resized = old.setting != new.setting
+    return len(was) == len(now) and all(
+        a == b or (a != a and b != b) or (is_resized and _follows_a_size(a, b, old, new))
+        for a, b in zip(was, now, strict=True)
+    )
+
+
+def _other_detail(old: Computation, new: Computation) -> str:
+    """Another release of JAX may move data otherwise, so only its units are compared."""
+    if not old.details or old.setting.split()[0] != new.setting.split()[0]:
+        return ""
+    is_resized = old.setting != new.setting
+    before, after = ([d for d in side.details if d.loose or not is_resized] for side in (old, new))
+    for was, now in zip(before, after, strict=False):
+        if not (_is_resized_copy(was, now, old, new) if is_resized else was.exact == now.exact):
+            return f"{now} has other operands, constants or options"
     return ""
+
+
+def _is_resized_copy(was: Detail, now: Detail, old: Computation, new: Computation) -> bool:
+    if bool(was.steps) != bool(now.steps):  # a small matrix on one side
+        return was.loose == now.loose
+    is_alike = (was.loose, was.steps) == (now.loose, now.steps)
+    return is_alike and _are_same(was.numbers, now.numbers, old, new)

@@ -24,7 +24,8 @@ from lastbit._interpreter.sites import sites_of
 from lastbit._interpreter.walk import CALLBACKS
 from lastbit._reference.leaves import identical
 from lastbit._reference.metrics import Metric, picked, require_picker
-from lastbit._reference.reference import Call, ReferenceProgram, Result, Truth
+from lastbit._reference.movement import Result
+from lastbit._reference.reference import Call, ReferenceProgram, Truth
 from lastbit._reference.target import Target, as_words, targets_of
 from lastbit._transforms.stored import Stored
 
@@ -125,8 +126,8 @@ class Goal:
         self._splitter = ArgumentSplitter(fun, *statics)
         self._shape, inputs = self._splitter.split(*first)
         self._inputs = [self._flat(sample) for sample in self.samples]
-        self.arguments = len(inputs)
         self.jaxprs: list[Any] = []  # of `fun` itself, one for each signature
+        self.constants: list[Sequence[Any]] = []  # the first inputs of each
         self.trials: list[Trial] = []
         traced: dict[Any, Any] = {}
         for values in self._inputs:
@@ -186,7 +187,9 @@ class Goal:
             for (side, *path), x in leaves
         ]
         subject = Subject(jaxpr)
-        self.jaxprs.append((Subject(own) if own else subject).jaxpr)
+        alone = Subject(own) if own else subject
+        self.jaxprs.append(alone.jaxpr)
+        self.constants.append(alone.constants)
         return subject, ReferenceProgram(subject, results), results, jax.tree.structure(like[1])
 
     def full_digits(self) -> float:

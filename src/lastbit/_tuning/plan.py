@@ -21,7 +21,7 @@ from lastbit._tuning.computation import Computation, Step, computation_of, diffe
 from lastbit._tuning.units import marked, units_of
 from lastbit._tuning.ways import WAYS, Marks
 
-VERSION = 1
+VERSION = 2  # which adds the details of the computation
 _FORMAT = "lastbit.plan"
 
 
@@ -144,7 +144,7 @@ class Plan:
 def arithmetic_of(computation: Computation, allow_float64: bool) -> PerSite:
     def mark(jaxpr: Any) -> Any:
         jaxpr = _compat.without_refs(jaxpr, jax.enable_x64.value)
-        if fault := difference(computation, computation_of(jaxpr, len(jaxpr.in_avals))):
+        if fault := difference(computation, computation_of(jaxpr)):
             raise ValueError(
                 f"This plan was made for another computation: {fault}.\n"
                 "Make a new plan, with lastbit.repair or lastbit.tune."

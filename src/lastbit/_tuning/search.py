@@ -34,9 +34,7 @@ class Search:
         self._was_cut = False
         self.units = units_of(goal.jaxprs[0])
         self.weights = [sum(map(work, parts(site))) for site in self.units]
-        self._computation, *others = (
-            computation_of(jaxpr, goal.arguments) for jaxpr in goal.jaxprs
-        )
+        self._computation, *others = map(computation_of, goal.jaxprs, goal.constants)
         for other in others:
             if fault := difference(self._computation, other):
                 raise ValueError(f"The samples do not all run the same computation: {fault}.")

@@ -22,13 +22,15 @@ _OPENED = frozenset({"jit", "closed_call", "remat2", "scan", "while", "cond", "s
 _PASS_ON = IDENTITIES | CALLBACKS | {"optimization_barrier"}
 
 
-def _is_opened(site: Site) -> bool:
-    return site.name in _OPENED and not _compat.is_library_call(site.equation)
+def is_opened(site: Site) -> bool:
+    """Stored plans know the recipes that JAX 0.10 inlines by their steps."""
+    is_whole = _compat.is_library_call(site.equation) and not _compat.is_named_recipe(site.equation)
+    return site.name in _OPENED and not is_whole
 
 
 def outline(jaxpr: Any) -> Iterator[Site]:
     """The sites outside any unit, and the units."""
-    return sites_of(jaxpr, opens=_is_opened)
+    return sites_of(jaxpr, opens=is_opened)
 
 
 def parts(site: Site) -> list[Site]:
@@ -43,7 +45,7 @@ def parts(site: Site) -> list[Site]:
     return leaves if holds_body and inner else [site]
 
 
-def _computes(site: Site) -> bool:
+def computes(site: Site) -> bool:
     avals = site.in_avals + site.out_avals
     is_move = moves(site) or site.name in _PASS_ON
     keeps_value = site.name == "convert_element_type" and (
@@ -53,7 +55,7 @@ def _computes(site: Site) -> bool:
 
 
 def is_unit(site: Site) -> bool:
-    return not _is_opened(site) and not is_sampler(site) and any(map(_computes, parts(site)))
+    return not is_opened(site) and not is_sampler(site) and any(map(computes, parts(site)))
 
 
 def units_of(jaxpr: Any) -> list[Site]:
@@ -67,7 +69,7 @@ def marked(jaxpr: Any, ways: Mapping[Key, str], caller: Site | None = None) -> A
         site = Site(equation, caller)
         if site.key in ways:
             return _compat.in_scope(equation, MARK + ways[site.key])
-        if not _is_opened(site):
+        if not is_opened(site):
             return equation
 
         def inner(value: Any) -> Any:

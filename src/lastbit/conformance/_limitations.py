@@ -70,6 +70,13 @@ def apply(limitation: Limitation | None, outcome: Outcome) -> Outcome:
 
 def _read(path: str | os.PathLike[str], label: str) -> list[Limitation]:
     try:
+        return _parse(path, label)
+    except RecursionError:
+        raise ValueError(f"{label} is nested too deeply to be a list of limitations.") from None
+
+
+def _parse(path: str | os.PathLike[str], label: str) -> list[Limitation]:
+    try:
         data = tomllib.loads(Path(path).read_text("utf-8-sig"))
     except OSError as error:
         raise ValueError(f"Cannot read {label}: {error.strerror}.") from error

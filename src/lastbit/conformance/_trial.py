@@ -17,7 +17,8 @@ from lastbit._interpreter.control import CONTROL
 from lastbit._interpreter.movement import IDENTITIES, MOVES
 from lastbit._interpreter.sites import sites_of
 from lastbit._reference.leaves import reference_terms
-from lastbit._reference.reference import ReferenceProgram, Result, words_needed
+from lastbit._reference.movement import Result
+from lastbit._reference.reference import ReferenceProgram, words_needed
 from lastbit._words import Words
 
 _DOES_NOT_COMPUTE = (

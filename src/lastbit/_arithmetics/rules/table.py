@@ -6,6 +6,7 @@ from typing import Any, Literal
 from lastbit._arithmetics.rules.exact_sums import stated_exact_rule
 from lastbit._formats import FLOAT64, complex_dtype, is_complex
 from lastbit._interpreter.arithmetic import Call, Rule, Value, has_float_dtype
+from lastbit._interpreter.parameters import require_known_parameters
 from lastbit._interpreter.sites import Site
 from lastbit._words import Format, Words
 from lastbit._words.convert import convert, from_integer, working_format
@@ -25,7 +26,10 @@ def find_rule(call: Call, function: str | None = None) -> Rule | None:
         return exact
     name = f"{function}()" if function else call.site.name
     avals = filter(has_float_dtype, call.site.in_avals + call.site.out_avals)
-    return RULES.get((name, any(is_complex(aval.dtype) for aval in avals)))
+    found = RULES.get((name, any(is_complex(aval.dtype) for aval in avals)))
+    if found and not function and found is not Call.run_as_traced:
+        require_known_parameters(call.site)
+    return found
 
 
 def rule(*names: str, domain: Domain = "real") -> Callable[[Rule], Rule]:

@@ -32,7 +32,8 @@ from lastbit._engine.values import (
 )
 from lastbit._engine.walk import Walk
 from lastbit._reference.metrics import log_softmax
-from lastbit._reference.reference import Result, grouped
+from lastbit._reference.movement import Result
+from lastbit._reference.reference import grouped
 from lastbit._reference.target import Gap, Target
 
 

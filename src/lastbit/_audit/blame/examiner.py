@@ -22,7 +22,8 @@ from lastbit._engine.deadline import Deadline, OutOfTime
 from lastbit._engine.subject import Subject, wide_context
 from lastbit._formats import precision
 from lastbit._reference.metrics import Metric
-from lastbit._reference.reference import HUGE, Result, Truth
+from lastbit._reference.movement import Result
+from lastbit._reference.reference import HUGE, Truth
 from lastbit._reference.target import Target
 
 _MOST_PARTS = 4

@@ -26,10 +26,8 @@ def _rotated(both: Words, row: Array, column: Array, shift: Words) -> Words:
     """`both` is the matrix above its basis. The rotation clears the entry below (row, column)."""
     rows = take(both, row, 1, 2)
     pair = take(rows, column, 2) - where(jnp.arange(2)[:, None] == 0, shift, 0)
-    is_clear = pair.head[:, 1:] == 0
-    pair = fence(
-        where(is_clear, jnp.array([[1], [0]]), ldexp(pair, -matrices.peak_exponent(pair.head)))
-    )
+    pair = ldexp(pair, -matrices.peak_exponent(pair.head))
+    pair = fence(where(pair.head[:, 1:] == 0, jnp.array([[1], [0]]), pair))
     squares = fence(pair.real * pair.real + pair.imag * pair.imag)
     unit = fence(pair * fence(1 / sqrt(fence(squares[:, :1] + squares[:, 1:]))))
     cosine, sine = unit[:, :1], unit[:, 1:]

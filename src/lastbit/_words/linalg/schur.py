@@ -70,9 +70,8 @@ def _next_rotation(t: Words, opens: Array, is_kept: Array, noise: float) -> tupl
     lower = jnp.where(is_kept, 0, gemm(u, gemm(step, dagger(u))))
     lower = lower if t.is_complex else lower.real
     # LAPACK gives each block equal diagonal entries.
-    angles = jnp.where(
-        jnp.abs(apart) > noise, jnp.arctan(-apart.real / (above + below).head.real), 0
-    )
+    slopes = -apart.real / (above + below).head.real
+    angles = jnp.where(jnp.abs(apart) > noise, jnp.arctan(slopes), 0)
     turn = _in_blocks(opens, jnp.cos(angles / 2), jnp.sin(angles / 2)).astype(t.dtype)
     excess = jnp.maximum(jnp.abs(residual).max((1, 2)), jnp.abs(apart).max(1))
     return Words([turn], t.count) + gemm(lower - dagger(lower), turn), excess

@@ -1,0 +1,45 @@
+"""Keeping what a program says of where its arrays live: their devices and their memory."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from lastbit import _compat
+from lastbit._interpreter.arithmetic import Call, Value
+from lastbit._interpreter.errors import UnsupportedPrimitiveError
+from lastbit._interpreter.sites import sites_of
+
+
+def _as_it_is(x: Any) -> Any:
+    return x
+
+
+def constrained(call: Call, values: Sequence[Value], shardings: Sequence[Any]) -> list[Value]:
+    """The operands or the results of a `jax.jit`, in the shardings that it states."""
+
+    def placed(x: Value, sharding: Any) -> Value:
+        if not call.run.is_the_program or not _compat.is_stated(sharding):
+            return x
+        return jax.jit(_as_it_is, out_shardings=_compat.left_to_compiler(sharding))(x)
+
+    return list(map(placed, values, shardings))
+
+
+def device_put(call: Call) -> Sequence[Value]:
+    def placed(x: Value, target: Any) -> Value:
+        is_idle = not call.run.is_the_program or target is None
+        return x if is_idle else jax.device_put(x, _compat.left_to_compiler(target))
+
+    return list(map(placed, call.operands, call.params["devices"]))
+
+
+@_compat.weakref_lru_cache
+def require_reduced(jaxpr: _compat.Jaxpr) -> None:
+    """Rules leave sharding to the compiler, which would add such terms a second time."""
+    sites = (s for s in sites_of(jaxpr) if any(map(_compat.is_unreduced, s.in_avals + s.out_avals)))
+    if site := next(sites, None):
+        raise UnsupportedPrimitiveError(
+            f"{site} has an unreduced sharding, which lastbit cannot run.\nUse shardings that are "
+            "neither `reduced` nor `unreduced` inside the transformed function."
+        )
