@@ -16,7 +16,7 @@ from lastbit import _compat
 from lastbit._formats import is_complex, precision
 from lastbit._interpreter.arithmetic import Call, Rule, Value, has_float_dtype
 from lastbit._interpreter.control import inlined_body
-from lastbit._interpreter.literals import exact_number
+from lastbit._interpreter.literals import exact_number, is_float_literal
 from lastbit._interpreter.sites import Site
 from lastbit._words import Words, order, round_to
 from lastbit._words.convert import convert
@@ -30,7 +30,9 @@ def _literal_behind(site: Site, atom: Any) -> complex | None:
     """The number that `atom` was written as, through broadcasts and the calls around `site`."""
     if isinstance(atom, Literal):
         number = exact_number(site, atom)
-        return complex(*map(float, number)) if number else _compat.as_written(atom.val)
+        if number or not is_float_literal(atom):
+            return complex(*map(float, number)) if number else _compat.as_written(atom.val)
+        return _compat.as_written(atom.val) or np.asarray(atom.val).item()
     if site.caller is None or (body := inlined_body(site.caller.equation)) is None:
         return None
     if atom in body.jaxpr.invars:
@@ -43,11 +45,12 @@ def _literal_behind(site: Site, atom: Any) -> complex | None:
     return _literal_behind(Site(maker, site.caller), maker.invars[0])
 
 
-Tie = tuple[int, tuple[np.dtype, ...]]
+# The literal's position, the dtypes that round it, and whether to round the other operand too.
+Tie = tuple[int, tuple[np.dtype, ...], bool]
 
 
 def tie_with_literal(site: Site, arithmetic: Any = None) -> Tie | None:
-    """The position of a compared literal, and the dtypes that round it without ruining it."""
+    """None unless a dtype rounds the literal without ruining it, as float16 ruins 1e-8."""
     if site.name not in _COMPARISONS or not has_float_dtype(aval := site.in_avals[0]):
         return None
     around = [arithmetic, *(caller.params.get("arithmetic") for caller in site.callers())]
@@ -56,7 +59,11 @@ def tie_with_literal(site: Site, arithmetic: Any = None) -> Tie | None:
         if (written := _literal_behind(site, atom)) is not None:
             dtypes = dict.fromkeys([aval.dtype, *(() if is_complex(aval.dtype) else narrower)])
             if rounding := tuple(dtype for dtype in dtypes if _rounds(written, dtype)):
-                return position, rounding
+                return position, rounding, site.name in _EQUALITIES
+    # A Python number that is an argument reaches the comparison through a cast.
+    ranks, is_literal = [a.ndim for a in site.in_avals], map(is_float_literal, site.equation.invars)
+    if site.name in _EQUALITIES and ranks.count(0) == 1 and not any(is_literal):
+        return ranks.index(0), (aval.dtype,), False
     return None
 
 
@@ -68,7 +75,7 @@ def _rounds(written: complex, dtype: np.dtype) -> bool:
 
 def with_tie(tie: Tie, rule: Rule, call: Call) -> Sequence[Value] | None:
     """`rule`, with each element that the program takes for the literal in the literal's place."""
-    (position, dtypes), site = tie, call.site
+    (position, dtypes, rounds_both), site = tie, call.site
     literal, other = call.operands[position], call.operands[1 - position]
 
     def rounded(x: Words, dtype: np.dtype) -> Words:
@@ -76,9 +83,9 @@ def with_tie(tie: Tie, rule: Rule, call: Call) -> Sequence[Value] | None:
 
     ties = jnp.zeros((), bool)
     for dtype in dtypes:
-        is_own_equality = site.name in _EQUALITIES and dtype == site.in_avals[0].dtype
-        seen = rounded(other, dtype) if is_own_equality else other
+        seen = rounded(other, dtype) if rounds_both and dtype == site.in_avals[0].dtype else other
         ties |= order.equal(seen, rounded(literal, dtype))
+    ties &= other.head != 0
     operands = [other, other]
     operands[position] = order.where(ties, other, literal)
     return rule(replace(call, operands=operands))

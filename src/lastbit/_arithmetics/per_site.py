@@ -10,6 +10,7 @@ import numpy as np
 
 from lastbit import _compat
 from lastbit._arithmetics.accumulating import EXACT
+from lastbit._arithmetics.native import is_float_cast
 from lastbit._arithmetics.treatments import KEEP, Action, Treatment, treated
 from lastbit._arithmetics.widened import Widened
 from lastbit._interpreter.arithmetic import Arithmetic, Call, Rule, Value, has_float_dtype
@@ -106,6 +107,10 @@ class PerSite(Mixed):
             return compute(call)
         if treatment.action is Action.NARROW and not self.treatments.is_policy:
             return compute(call)
+        if self.treatments.is_policy and is_float_cast(site):
+            (x,), traced = call.operands, self.format(site.in_avals[0].dtype)
+            if x.format != traced and call.out_formats[0].dtype.itemsize > traced.dtype.itemsize:
+                return [convert(x, call.out_formats[0])]  # a sum that was left wide
         pairs = zip(call.operands, site.in_avals, strict=True)
         operands = [_held(x, aval, treatment.wide or self.base) for x, aval in pairs]
         return compute(call.under(treatment.wide or self, operands))

@@ -40,7 +40,7 @@ Switches = tuple[Any, Any]  # whether to stop an underflow, and an overflow
 def _stopped(x: Words, under: Any, over: Any, seed: Array) -> Words:
     """In the lowest or the highest binade. The `seed` keeps two such values apart."""
     bits, digits = to_bits(x.head), seed & ((1 << 52) - 1)
-    is_zero, sign = x.head == 0, bits & np.int64(-(2**63))
+    is_zero, sign = bits & (2047 << 52) == 0, bits & np.int64(-(2**63))
     edge = from_bits(sign | jnp.where(is_zero, 1 << 52, 2046 << 52) | digits, FLOAT64)
     return order.where((under & is_zero) | (over & ~jnp.isfinite(x.head)), edge, x)
 

@@ -166,16 +166,15 @@ def treated(treatment: Treatment, call: Call) -> Sequence[Value]:
     if name in HELD_WIDE:
         return _held_wide(call, accumulator)
     if treatment.is_policy and name in MATRIX_PRODUCTS and call.out_formats[0].dtype.itemsize == 2:
-        return [_loosely_rounded(call, accumulator)]
+        return [_in_float32(call, accumulator)]
     return accumulated(accumulator, call)
 
 
-def _loosely_rounded(call: Call, accumulator: str) -> Words:
-    """XLA skips a 16-bit product's rounding if a wider reader follows, and here it still may.
+def _in_float32(call: Call, accumulator: str) -> Words:
+    """A 16-bit product, which its reader rounds. A cast does not, just as XLA's would not.
 
-    The float32 is rounded to odd, so that a second rounding is as good as one.
+    It is rounded to odd, so that a second rounding is as good as one.
     """
-    (format,), words = call.out_formats, 1 + (accumulator != FLOAT32.name)
+    words = 1 + (accumulator != FLOAT32.name)
     (wide,) = accumulated(accumulator, call.under(Widened(FLOAT32, words), call.operands))
-    single = wide.head if len(wide.parts) == 1 else round_to_odd(*wide.parts)
-    return Words([single.astype(format.dtype)], 1)
+    return Words([wide.head if len(wide.parts) == 1 else round_to_odd(*wide.parts)], 1)

@@ -42,7 +42,7 @@ _JIT_BOUNDARY = "reraise_with_filtered_traceback"  # all that shows of an inline
 _TRANSFORMS = frozenset({"grad", "value_and_grad", "vmap", "jacfwd", "jacrev", "checkpoint"})
 _DIFFERENTIATES = frozenset({"_pjit_jvp", "_pjit_linearize"})
 # Where JAX writes formulas, and the functions whose derivative rules hold constants.
-_FORMULAS = ("nn/", "scipy/", "third_party/", "image/", "numpy/window_functions", "lax/other")
+_FORMULAS = ("nn/", "scipy/", "third_party/", "image/", "numpy/window_f", "lax/other", "lax/erf")
 _SCALES = ("nn/functions", "scipy/fft")
 _WITH_CONSTANTS = frozenset(
     """

@@ -78,6 +78,7 @@ def lower_untyped(
     bare = context.replace(
         avals_in=[untyped(aval) for aval in context.avals_in],
         avals_out=[untyped(aval) for aval in context.avals_out],
+        dim_var_values=[_as_int64(n) if x64 else n for n in context.dim_var_values],
     )
     with kernel_settings(x64), untyped_sharding():
         results = mlir.lower_fun(fun, multiple_results=True)(bare, *operands)
@@ -86,6 +87,12 @@ def lower_untyped(
         mlir.lower_with_sharding_in_types(context, result, aval)
         for result, aval in zip(results, context.avals_out, strict=True)
     ]
+
+
+def _as_int64(size: Any) -> Any:
+    """With x64 on, JAX passes symbolic sizes in 64 bits."""
+    wanted = mlir.ir.RankedTensorType.get((), mlir.ir.IntegerType.get_signless(64))
+    return size if size.type == wanted else mlir.hlo.convert(wanted, size)
 
 
 def is_fragile_product(factors: Any, result: Any) -> bool:

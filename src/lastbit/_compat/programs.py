@@ -16,6 +16,7 @@ from jax._src.util import weakref_lru_cache as _weakref_lru_cache
 Jaxpr = Any  # a closed jaxpr: `ClosedJaxpr` before JAX 0.12, `Jaxpr` since
 Equation = Any
 weakref_lru_cache: Any = _weakref_lru_cache
+new_variable: Any = core.Var
 jvp_jaxpr: Any = ad.jvp_jaxpr
 batch_jaxpr: Any = batching.batch_jaxpr2
 partial_eval_jaxpr: Any = pe.partial_eval_jaxpr_nounits

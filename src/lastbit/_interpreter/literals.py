@@ -45,6 +45,11 @@ _DECIMALS = (
     "1/6",
 )
 _CONSTANTS = [*_OF_INLINED_FUNCTIONS, *map(_fraction, _IRRATIONALS), *map(Fraction, _DECIMALS)]
+_IN_16_BITS = [
+    *_OF_INLINED_FUNCTIONS,
+    *map(_fraction, (_PI, 2 * _PI, _PI / 2, 1 / _PI, _LN2, 1 / _LN2, 2 / _ROOT(_PI))),
+]
+_READ_PARAMETERS = frozenset({"sub", "square", "lgamma", "pow"})
 
 
 class Number(NamedTuple):
@@ -81,6 +86,9 @@ def exact_number(site: Site, atom: Any) -> Number | None:
     author = _compat.author_of_literals(site.equation, site.caller and site.caller.equation)
     if author is None:
         return None
+    # A formula's literal may be the user's parameter, and 16 bits cannot tell 3.14 from pi.
+    if dtype.itemsize <= 2 and site.name in _READ_PARAMETERS:
+        return None
     parts = [_recognized(x, real_dtype(dtype), author) for x in (value.real, value.imag)]
     return None if parts[0] is None or parts[1] is None else Number(parts[0], parts[1])
 
@@ -94,6 +102,8 @@ def _recognized(x: float, dtype: np.dtype, author: _compat.Author) -> Fraction |
     if not math.isfinite(x) or _is_short(x):
         return Fraction(x) if math.isfinite(x) else None
     known = _OF_INLINED_FUNCTIONS if author is _compat.Author.INLINED else _CONSTANTS
+    if author is _compat.Author.FORMULA and dtype.itemsize <= 2:
+        known = _IN_16_BITS
     if author is _compat.Author.SCALES and dtype.itemsize >= 4 and 2.0**-12 < abs(x) < 2.0**12:
         count = round(x ** math.copysign(2, abs(x) - 1))  # as in attention's 1 / sqrt(count)
         root = _fraction(_ROOT(count))

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from lastbit import _compat
-from lastbit._interpreter.arithmetic import Call, Value
+from lastbit._interpreter.arithmetic import Call, Value, has_float_dtype
 from lastbit._interpreter.errors import UnsupportedPrimitiveError
 from lastbit._interpreter.sites import sites_of
 
@@ -35,11 +35,15 @@ def device_put(call: Call) -> Sequence[Value]:
 
 
 @_compat.weakref_lru_cache
-def require_reduced(jaxpr: _compat.Jaxpr) -> None:
-    """Rules leave sharding to the compiler, which would add such terms a second time."""
-    sites = (s for s in sites_of(jaxpr) if any(map(_compat.is_unreduced, s.in_avals + s.out_avals)))
-    if site := next(sites, None):
-        raise UnsupportedPrimitiveError(
-            f"{site} has an unreduced sharding, which lastbit cannot run.\nUse shardings that are "
-            "neither `reduced` nor `unreduced` inside the transformed function."
-        )
+def require_reduced(jaxpr: _compat.Jaxpr, is_transposed: bool = False) -> None:
+    """Rules leave sharding to the compiler, which would add unreduced terms a second time.
+
+    The cotangent of a `reduced` value is unreduced.
+    """
+    for site in sites_of(jaxpr):
+        avals = filter(has_float_dtype, site.in_avals + site.out_avals)
+        if any(_compat.is_unreduced(a.to_ct_aval() if is_transposed else a) for a in avals):
+            raise UnsupportedPrimitiveError(
+                f"{site} needs an unreduced sharding, which lastbit cannot run.\nUse shardings "
+                "that are neither `reduced` nor `unreduced` inside the transformed function."
+            )

@@ -13,9 +13,12 @@ from jax.interpreters import ad, batching
 from jax.interpreters import partial_eval as pe
 
 from lastbit import _compat
+from lastbit._interpreter.arithmetic import has_float_dtype
 from lastbit._interpreter.layout import Layout, flatten, group, spread, where
+from lastbit._interpreter.mixing import residual_format
+from lastbit._interpreter.placement import require_reduced
 from lastbit._interpreter.residuals import split
-from lastbit._interpreter.transformed import call, transformed_p
+from lastbit._interpreter.transformed import call, stored_avals, transformed_p
 
 
 def _merge(mask: Sequence[bool], if_false: Sequence[Any], if_true: Sequence[Any]) -> list[Any]:
@@ -103,29 +106,40 @@ def _without_dead_code(used_arrays: Sequence[bool], equation: Any) -> tuple[list
 
 
 def _partial_eval_in_checkpoint(
-    _saveable: Any, unknown_arrays: Sequence[bool], instantiated: Sequence[bool], equation: Any
+    saveable: Any, unknown_arrays: Sequence[bool], instantiated: Sequence[bool], equation: Any
 ) -> tuple[Any, Any, list[bool], list[bool], list[Any]]:
-    """Inside `jax.checkpoint` nothing of the function is saved, whatever the policy."""
+    """What the policy of a `jax.checkpoint` saves keeps its tail, as any residual does."""
     params = equation.params
     inputs, outputs = params["inputs"], params["outputs"]
     unknown = [any(flags) for flags in group(unknown_arrays, inputs)]
-    known_part, _, unknown_out, _, _ = _compat.partial_eval_jaxpr_for_remat(
-        params["jaxpr"].jaxpr, unknown, True, False, True, jax.checkpoint_policies.nothing_saveable
+    known_part, later_part, unknown_out, _, count = _compat.partial_eval_jaxpr_for_remat(
+        params["jaxpr"].jaxpr, unknown, True, False, True, saveable
     )
+    avals = [variable.aval for variable in later_part.invars[:count]]
+    saved = tuple(
+        residual_format(params["arithmetic"], aval.dtype) if has_float_dtype(aval) else None
+        for aval in avals
+    )
+    residuals = list(map(_compat.new_variable, stored_avals(avals, saved)))
     later = spread(unknown_out, outputs)
     known_params = params | {
         "jaxpr": _compat.closed(known_part),
         "inputs": where(unknown, inputs, False),
-        "outputs": where(unknown_out, outputs, False),
+        "outputs": where(unknown_out, outputs, False) + saved,
     }
     known = equation.replace(
         invars=list(where(spread(unknown, inputs), equation.invars, False)),
-        outvars=list(where(later, equation.outvars, False)),
+        outvars=[*where(later, equation.outvars, False), *residuals],
         params=known_params,
         effects=_compat.outer_effects(known_part),
     )
+    staged = equation.replace(
+        invars=[*residuals, *equation.invars],
+        params=params | {"jaxpr": _compat.closed(later_part), "inputs": saved + inputs},
+        effects=_compat.outer_effects(later_part),
+    )
     needed = [v for v in where(instantiated, equation.invars, False) if isinstance(v, core.Var)]
-    return known, equation, later, [True] * len(later), needed
+    return known, staged if count else equation, later, [True] * len(later), [*residuals, *needed]
 
 
 @_compat.weakref_lru_cache
@@ -133,6 +147,7 @@ def _transposed(
     jaxpr: _compat.Jaxpr, linear: tuple[bool, ...], nonzero: tuple[bool, ...]
 ) -> _compat.Jaxpr:
     """From the nonlinear inputs and the nonzero cotangents, to the linear inputs' cotangents."""
+    require_reduced(jaxpr, True)
     fixed_avals = where(linear, jaxpr.in_avals, False)
 
     def pull_back(*operands: Any) -> Any:

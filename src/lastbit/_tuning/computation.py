@@ -204,5 +204,8 @@ def _other_detail(old: Computation, new: Computation) -> str:
 def _is_resized_copy(was: Detail, now: Detail, old: Computation, new: Computation) -> bool:
     if bool(was.steps) != bool(now.steps):  # a small matrix on one side
         return was.loose == now.loose
+    arrays = zip(was.arrays, now.arrays, strict=False)
+    if any(a != b and a.split(":")[0] == b.split(":")[0] for a, b in arrays):
+        return False
     is_alike = (was.loose, was.steps) == (now.loose, now.steps)
     return is_alike and _are_same(was.numbers, now.numbers, old, new)

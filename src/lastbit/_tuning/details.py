@@ -28,6 +28,7 @@ from lastbit._tuning.units import computes, is_opened, is_unit, parts
 
 _PASS_ON = IDENTITIES | {"optimization_barrier", "sharding_constraint", "layout_constraint"}
 _ORDERED = frozenset({"concatenate", "dynamic_update_slice", "pad", "select_n", "stack"})
+_TESTS = frozenset({"lt", "le", "gt", "ge", "ne"})
 _NOT_ARITHMETIC = frozenset(
     "name inline keep_unused donated_invars unroll symbolic_zeros weak_type prevent_cse".split()
 )
@@ -42,6 +43,7 @@ class Detail:
     exact: str
     loose: str
     numbers: tuple[float, ...]  # its scalars, each of which may follow a size
+    arrays: tuple[str, ...]  # its float constants, as "shape:digest"
     steps: str  # a digest of the kinds of operation inside it, if those stay the same at any size
     file: str
     line: int
@@ -56,6 +58,7 @@ class _Value(NamedTuple):
     exact: str
     loose: str = ""
     number: float | None = None
+    array: str = ""  # the shape and the digest of a float constant
 
 
 def _digest(*items: Any) -> str:
@@ -79,7 +82,8 @@ def _constant(value: Any, aval: Any) -> _Value:
     held = np.asarray(to_host(value) if written is None else written)
     if held.size == 1 and not np.iscomplexobj(held):
         return _Value(_digest(number := float(held.item())), number=number)
-    return _Value(_digest(zlib.crc32(held.astype(aval.dtype).tobytes())))
+    exact = _digest(zlib.crc32(held.astype(aval.dtype).tobytes()))
+    return _Value(exact, array=f"{held.shape}:{exact}" * has_float_dtype(aval))
 
 
 class _Walk:
@@ -117,17 +121,19 @@ class _Walk:
         elif site.name in _ORDERED and any(x.loose for x in floats):
             loose = _digest([x.loose for x in floats])
         else:  # what it is made of passes through
-            self._note(site, exact, "", ())
+            is_test = (
+                site.name in _TESTS and site.caller is not None and site.caller.name == "while"
+            )
+            self._note(site, exact, "test" * is_test, operands if is_test else ())
             made_of = sorted({x.loose for x in floats} - {""})
-            number = operands[0].number if len(operands) == 1 else None
+            passed = operands[0] if len(operands) == 1 else _Value("")
             loose = made_of[0] if len(made_of) == 1 else _digest(made_of) * bool(made_of)
-            return [_Value(_digest(exact, i), loose, number) for i in range(count)]
-        scalars = floats if site.name in _ORDERED else operands
-        self._note(site, exact, loose, [x.number for x in scalars if x.number is not None])
+            return [passed._replace(exact=_digest(exact, i), loose=loose) for i in range(count)]
+        self._note(site, exact, loose, floats if site.name in _ORDERED else operands)
         return [_Value(_digest(exact, i), f"{loose}.{i}") for i in range(count)]
 
-    def _note(self, site: Site, exact: str, loose: str, numbers: Sequence[float]) -> None:
-        steps = ""
+    def _note(self, site: Site, exact: str, loose: str, operands: Sequence[_Value]) -> None:
+        numbers, steps = [x.number for x in operands if x.number is not None], ""
         if site.name == "scan":
             numbers = [*numbers, site.params["length"]]
         elif loose and not is_opened(site) and (inside := parts(site)) != [site]:
@@ -138,8 +144,8 @@ class _Walk:
                 numbers = [*numbers, *(x for part in powers for x in _float_literals(part))]
         where, name = locate(site), site.params["name"] if site.name == "jit" else site.label
         place = where.file, where.line, where.source
-        numbers = tuple(map(float, numbers))
-        self.details.append(Detail(str(name).strip("_"), exact, loose, numbers, steps, *place))
+        constants = tuple(map(float, numbers)), tuple(x.array for x in operands if x.array)
+        self.details.append(Detail(str(name).strip("_"), exact, loose, *constants, steps, *place))
 
 
 def _kind(site: Site) -> str:
@@ -175,4 +181,4 @@ def details_of(jaxpr: Any, constants: Sequence[Any]) -> tuple[Detail, ...]:
     inputs += [_Value(f"argument {i}", f"argument {i}") for i in range(count)]
     results = walk.follow(jaxpr, inputs, None)
     exact, loose = (_digest([x[side] for x in results]) for side in (0, 1))
-    return (*walk.details, Detail("return", exact, loose, (), "", "", 0, ""))
+    return (*walk.details, Detail("return", exact, loose, (), (), "", "", 0, ""))

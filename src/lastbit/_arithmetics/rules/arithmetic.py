@@ -1,12 +1,14 @@
 """Arithmetic, comparisons and rounding to integers."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
 
-from lastbit._arithmetics.rules.table import computes, elementwise
+from lastbit._arithmetics.rules.table import as_floats, computes, elementwise, rule, stored, widened
+from lastbit._interpreter.arithmetic import Call, Value
 from lastbit._words import Words, arithmetic, order
 
 elementwise(
@@ -15,7 +17,6 @@ elementwise(
         "add_any": arithmetic.add,
         "sub": arithmetic.subtract,
         "neg": lambda x: -x,
-        "mul": arithmetic.multiply,
         "div": arithmetic.divide,
         "square": lambda x: x * x,
         "one_minus_square": lambda x: (1 - x) * (1 + x),
@@ -52,6 +53,15 @@ elementwise(
     },
     domain="both",
 )
+
+
+@rule("mul", domain="both")
+def multiplied(call: Call) -> Sequence[Value] | None:
+    """With an `out_dtype`, the factors may be integers, or the result may be one."""
+    if call.out_formats[0] is None:
+        return None
+    are_floats = all(isinstance(x, Words) for x in call.operands)
+    return stored(call, arithmetic.multiply(*(widened(call) if are_floats else as_floats(call))))
 
 
 @computes("integer_pow", domain="both")

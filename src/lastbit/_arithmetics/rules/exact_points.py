@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from lastbit import _compat
-from lastbit._arithmetics.rules import arithmetic  # noqa: F401  (its rules are wrapped here)
+from lastbit._arithmetics.rules.arithmetic import multiplied
 from lastbit._arithmetics.rules.table import RULES, rule, stored, widened
 from lastbit._interpreter.arithmetic import Call, Value
 from lastbit._interpreter.literals import ONE_OVER_LN10, Number, exact_number
@@ -20,7 +20,7 @@ from lastbit._words import Words, elementary, order
 from lastbit._words.elementary import finite
 from lastbit._words.elementary.tables import PI
 
-_product, _polynomial = (RULES[name, False] for name in ("mul", "polynomial"))
+_polynomial = RULES["polynomial", False]
 # Traced under a rule, the jitted one would enter JAX's cache with the tracebacks of the site.
 _plain_sinc = inspect.unwrap(jnp.sinc)
 
@@ -33,7 +33,7 @@ def is_log10(site: Site) -> bool:
 @rule("mul")
 def _mul(call: Call) -> Sequence[Value] | None:
     if not is_log10(call.site):
-        return _product(call)
+        return multiplied(call)
     a, b = widened(call, in_float64=True)
     result = a * b  # log10(1000) is 3
     return stored(call, finite.snap(result, result.head == jnp.floor(result.head)))

@@ -1,0 +1,1 @@
+"""Audit JAX's public float functions, and check each reference against mpmath."""
