@@ -4,7 +4,7 @@ VENV ?= .venv
 JAX ?= jax
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-all test-slow sweep conform table lint docs bench
+.PHONY: demo test test-all test-slow sweep truth conform table lint docs bench
 
 demo: $(VENV)/installed
 	$(BIN)/lastbit run examples/train.py
@@ -20,6 +20,9 @@ test-slow: $(VENV)/group-test
 
 sweep: $(VENV)/group-sweep
 	$(BIN)/python -m tools.sweep
+
+truth: $(VENV)/installed
+	$(BIN)/python -m tools.truth
 
 conform: $(VENV)/group-test
 	$(BIN)/lastbit conform --results conformance.jsonl --html conformance.html

@@ -187,3 +187,42 @@ def test_bad_input_gets_one_line_and_status_2(audit, line, cause):
     status, out, err = audit(line)
     assert (status, out) == (2, "")
     assert cause in err and err.count("\n") == 1
+
+
+def test_narrowing_an_int64_file_is_said(audit):
+    np.save("counts.npy", np.int64([2_000_000_000] * 2))
+    assert "narrowed int64 to int32" in audit("model.py:total counts.npy")[2]
+
+
+def test_unnamed_arrays_go_by_their_numbers_and_not_by_the_archives_order(audit):
+    np.savez("pair.npz", arr_1=np.float32([1]), arr_0=np.float32([1e8]))
+    assert audit("model.py:cancel pair.npz") == tuple(
+        x.replace("big.npy one.npy", "pair.npz") if isinstance(x, str) else x
+        for x in audit("model.py:cancel big.npy one.npy")
+    )
+
+
+@pytest.mark.parametrize("save", [np.save, np.savez_compressed])
+def test_float8_files(audit, save):
+    for name, option in (("float8_e5m2", ""), ("float8_e4m3fn", "--dtype float8_e4m3fn")):
+        with open("narrow", "wb") as file:
+            save(file, np.array([1, 2], getattr(ml_dtypes, name)))
+        status, out, _ = audit(f"model.py:total narrow {option}")
+        assert status == 0 and f"correct in {name}" in out
+    assert "pass --dtype float8_e4m3fn" in audit("model.py:total narrow")[2]
+
+
+def test_a_failed_write_leaves_the_old_file(audit, monkeypatch):
+    def full_disk(_):
+        raise OSError(28, "No space left on device")
+
+    Path("old.json").write_text("kept")
+    Path("old.json").chmod(0o640)
+    Path("link.json").symlink_to("old.json")
+    with monkeypatch.context() as patch:
+        patch.setattr("os.fsync", full_disk)
+        status, _, err = audit("model.py:total one.npy --json link.json")
+    assert status == 2 and "No space left" in err and Path("old.json").read_text() == "kept"
+    assert audit("model.py:total one.npy --json link.json")[0] == 0
+    assert Path("link.json").is_symlink() and Path("old.json").stat().st_mode & 0o777 == 0o640
+    assert lb.Report.from_json(Path("old.json").read_text()) and not list(Path().glob(".lastbit*"))

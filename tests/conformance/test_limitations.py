@@ -84,6 +84,7 @@ def test_apply(read, action, status, ulps, expected):
         (f"{ENTRY}skip = true\nparams = {{ shape = [2] }}", "'shape' should be a string"),
         ("[[limitation]]\nreason = 'x'\nskip = true", "lacks 'backend'"),
         ("[[limitation]]\nbackend = 'x'\nskip = true", "needs a 'reason'"),
+        pytest.param("x = " + "[" * 5000, "nested too deeply", id="deep"),
         ("backend =", "known.toml is not valid TOML"),
         (ENTRY.encode("utf-16"), "not UTF-8"),
     ],

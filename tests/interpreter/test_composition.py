@@ -228,10 +228,10 @@ def test_without_jit():
 
 def test_a_primitive_without_a_rule_names_its_line():
     def fun(a):
-        return jax.scipy.linalg.schur(a)[0]
+        return jax.scipy.linalg.hessenberg(a)
 
     line = fun.__code__.co_firstlineno + 1
-    where = rf"`schur` \(test_composition.py:{line}\)"
+    where = rf"`hessenberg` \(test_composition.py:{line}\)"
     with pytest.raises(lb.UnsupportedPrimitiveError, match=rf'(?s){where}.*"round".*float32'):
         jax.jit(lb.doubledouble(fun))(jnp.eye(2))
     with pytest.warns(UserWarning, match=where):

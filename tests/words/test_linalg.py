@@ -154,12 +154,6 @@ def test_a_matrix_that_is_not_finite_spoils_only_itself(fun):
         assert np.isnan(result[1:]).all()
 
 
-@pytest.mark.parametrize("fun", [lax.linalg.eig, lax.linalg.schur])
-def test_unsymmetric_eigenproblems_are_refused(fun):
-    with pytest.raises(lb.UnsupportedPrimitiveError):
-        lb.doubledouble(fun)(np.eye(2))
-
-
 def test_a_hilbert_system_has_14_digits():
     hilbert = np.array([[Fraction(1, i + j + 1) for j in range(12)] for i in range(12)])
     a, b = (lb.DoubleDouble(x.tolist()) for x in (hilbert, hilbert.sum(1)))

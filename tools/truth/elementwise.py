@@ -182,7 +182,7 @@ SPECIAL = cases("scipy.special", [(names, briefly(oracle), *rest) for names, ora
     ("polygamma", lambda x: mp.psi(2, x), on(MODEST), lambda f, x: f(2, x)),
     ("multigammaln", lambda x: mp.log(mp.pi) * 1.5 + sum(mp.loggamma(x - i / 2) for i in range(3)),
      on(MODEST[4:]), lambda f, x: f(x, 3)),
-    ("zeta", mp.zeta, grid([1.0000001, 2.5, 40.0], [1e-3, 1.0, 300.0])),
+    ("zeta", mp.workprec(1200)(mp.zeta), grid([1.0000001, 2.5, 40.0], [1e-3, 1.0, 300.0])),
     ("beta", mp.beta, grid(MODEST[1:], [*SHAPES, 1e7])),
     ("betaln", lambda a, b: mp.log(mp.beta(a, b)), grid(MODEST[1:], [*SHAPES, 1e7])),
     ("poch", mp.rf, grid(MODEST[1:], SHAPES)),

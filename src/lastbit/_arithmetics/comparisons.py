@@ -69,7 +69,7 @@ def tie_with_literal(site: Site, arithmetic: Any = None) -> Tie | None:
 
 def _rounds(written: complex, dtype: np.dtype) -> bool:
     with np.errstate(all="ignore"):
-        held = complex(np.asarray(written).astype(dtype))
+        held = complex(np.asarray(written if is_complex(dtype) else written.real).astype(dtype))
     return held != written and abs(held - written) <= abs(written) * 2.0 ** -precision(dtype)
 
 

@@ -31,7 +31,7 @@ def doubledouble(
 ) -> Callable[..., Any]:
     """Run `fun` with each float held as several floats of its own dtype.
 
-    Constants inside `fun` count as JAX rounded them; pass a `DoubleDouble` for more.
+    Your constants inside `fun` count as JAX rounded them; pass a `DoubleDouble` for more.
 
     Args:
       fun: any function that `jax.jit` accepts. Without it, the result is a decorator.
