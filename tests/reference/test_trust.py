@@ -62,6 +62,19 @@ def test_a_result_that_leaves_the_range_gets_its_line_and_the_way_out(name):
     assert lb.Report.from_json(report.to_json()).to_html()
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("fun", [jnp.prod, jnp.cumprod])
+@pytest.mark.parametrize("first", [1e-200, 1e200])
+def test_a_product_that_leaves_the_range_and_comes_back(fun, first, x64):
+    report = lb.audit(lambda x: fun(x).ravel()[-1], blame=False)(np.repeat([first, 1 / first], 4))
+    assert not report.trusted or report.accurate == pytest.approx(1)
+
+
+def test_a_complex_function_that_the_platform_gets_wrong_in_float64():
+    z = np.complex64(1e-20 + 1e-20j)
+    assert lb.audit(jnp.sinh, blame=False)(z).accurate == z
+
+
 def test_an_underflow_that_does_not_matter_raises_no_doubt(dtype):
     def fun(x):
         weights = jax.nn.softmax(jnp.where(x > 0, x, -6e4))

@@ -1,6 +1,6 @@
 """python -m tools.truth [--verbose] [PATTERN...]
 
-It prints the counts for each module, and each wrong reference. The exit status is 1 if there is one.
+It prints the counts for each module, and each wrong reference. If there is one, it exits with 1.
 """
 
 import argparse

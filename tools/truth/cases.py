@@ -121,5 +121,7 @@ def _outcome(report: Any, case: Case, args: Sequence[np.ndarray]) -> tuple[str, 
         misses = [p for p in pairs if not _is_right(*p, np.finfo(args[0].dtype), slack)]
         if not misses:
             return outcome, ""
+    if "as from finfo" in str(report):  # the cutoff of pinv, which drops what mpmath keeps
+        return ADMITTED, "The report names a threshold."
     shown = [x.tolist() if x.size < 4 else x.shape for x in args]
     return WRONG, f"at {shown}: {misses[0][0]!r} for {mp.nstr(misses[0][1], 17)}"

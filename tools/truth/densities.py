@@ -43,7 +43,8 @@ _DISTRIBUTIONS: dict[str, tuple[Any, ...]] = {
                  lambda x: mp.exp(-mp.exp(x))),
     "t": (_LINE, [(2.5,), (1e4,)], lambda x, n: (1 + x * x / n) ** (-(n + 1) / 2)
           / mp.sqrt(n) / mp.beta(0.5, n / 2)),
-    "gennorm": (_LINE, [(0.7,), (2.0,)], lambda x, b: b * mp.exp(-abs(x) ** b) / 2 / mp.gamma(1 / b),
+    "gennorm": (_LINE, [(0.7,), (2.0,)],
+                lambda x, b: b * mp.exp(-abs(x) ** b) / 2 / mp.gamma(1 / b),
                 _gennorm_tail),
     "expon": (_HALF, [()], lambda x: mp.exp(-x), lambda x: -mp.expm1(-x), lambda x: mp.exp(-x)),
     "gamma": (_HALF, [(0.3,), (45.0,)], _gamma, lambda x, a: gammainc(a, x),

@@ -1,4 +1,4 @@
-"""Linear algebra. A factor whose signs or order are free is checked by what does not depend on them."""
+"""Linear algebra. Where signs or orders are free, a case checks what does not depend on them."""
 
 from typing import Any
 
@@ -131,7 +131,8 @@ SCIPY = cases("scipy.linalg", [
     ("schur", _eigenvalues, SQUARE, lambda f, a: jnp.diag(f(a)[0]).sort()),
     ("rsf2csf", _eigenvalues, SQUARE,
      lambda f, a: jnp.diag(f(*jax.scipy.linalg.schur(a))[0]).real.sort()),
-    ("hessenberg", _hessenberg_corner, SQUARE, lambda f, a: jnp.stack([f(a)[0, 0], abs(f(a)[1, 0])])),
+    ("hessenberg", _hessenberg_corner, SQUARE,
+     lambda f, a: jnp.stack([f(a)[0, 0], abs(f(a)[1, 0])])),
     ("eigh_tridiagonal", lambda d: _eigenvalues(np.diag(d) + np.eye(4, k=1) + np.eye(4, k=-1)),
      grid([_NOISE[0, 0]]), lambda f, d: f(d, jnp.ones(3), eigvals_only=True)),
     ("solve_sylvester", _sylvester, grid([_ORDINARY, _SHEAR], [_NOISE[1]]),

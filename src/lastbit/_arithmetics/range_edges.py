@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from lastbit._arithmetics.rules.exact_sums import EXACT_SUMS
 from lastbit._formats import FLOAT64
 from lastbit._interpreter.arithmetic import Call
 from lastbit._words import Words, loops, order
@@ -29,6 +30,7 @@ _HAVE_ROOTS = frozenset({"fma", "fmuladd", "lgamma", "one_minus_square", "polyno
 _HAVE_POLES = frozenset({"fitted betaln", "fitted gamma", "lgamma", "polygamma", "zeta"})
 # These may multiply so many ordinary numbers that the product leaves the range.
 _COMPOUND = frozenset({"expm", "reduce", "reduce_prod", "reduce_window", "scatter-mul"})
+_MULTIPLY = frozenset({"cumprod", "reduce_prod", "scatter-mul"})
 # These give NaN where their refinement fails.
 MAY_FAIL = frozenset({"eig", "eigh", "schur", "svd"})
 _ORDINARY = 2.0**340  # a product or quotient of three numbers up to this size stays in range
@@ -37,11 +39,13 @@ _QUICK = 1 << 12  # elements, up to which a look at them all is cheaper than a b
 Switches = tuple[Any, Any]  # whether to stop an underflow, and an overflow
 
 
-def _stopped(x: Words, under: Any, over: Any, seed: Array) -> Words:
-    """In the lowest or the highest binade. The `seed` keeps two such values apart."""
+def _stopped(x: Words, under: Any, over: Any, seed: Array, factors: Any = None) -> Words:
+    """In the lowest or the highest binade, times its factor. The `seed` keeps two values apart."""
     bits, digits = to_bits(x.head), seed & ((1 << 52) - 1)
     is_zero, sign = bits & (2047 << 52) == 0, bits & np.int64(-(2**63))
     edge = from_bits(sign | jnp.where(is_zero, 1 << 52, 2046 << 52) | digits, FLOAT64)
+    if factors is not None:
+        edge *= jnp.where(is_zero, *factors)
     return order.where((under & is_zero) | (over & ~jnp.isfinite(x.head)), edge, x)
 
 
@@ -73,10 +77,11 @@ def of_function(name: str, operands: Sequence[Words], x: Words, on: Switches, se
     return _in_parts(x, under, over & (is_extreme | (not is_exact)), seed)
 
 
-def _in_parts(x: Words, under: Any, over: Any, seed: Array) -> Words:
+def _in_parts(x: Words, under: Any, over: Any, seed: Array, factors: Any = None) -> Words:
     if not x.is_complex:
-        return _stopped(x, under, over, seed)
-    return make_complex(_stopped(x.real, under, over, seed), _stopped(x.imag, under, over, ~seed))
+        return _stopped(x, under, over, seed, factors)
+    parts = zip((x.real, x.imag), (seed, ~seed), strict=True)
+    return make_complex(*(_stopped(part, under, over, own, factors) for part, own in parts))
 
 
 def _is_extreme(x: Array) -> Array:
@@ -99,7 +104,7 @@ def of_arrays(call: Call, name: str, x: Words, on: Switches, seed: Array) -> Wor
         if name in MAY_FAIL or (name in _COMPOUND and name != "reduce_prod"):
             over |= _all(jnp.isfinite(head).all() for head in heads)
             under |= name in _COMPOUND
-        return _in_parts(x, on[0] & under, on[1] & over, marks)
+        return _in_parts(x, on[0] & under, on[1] & over, marks, _ways_back(call, name, heads))
 
     if sum(head.size for head in heads) <= _QUICK:
         return stopped(x)
@@ -107,3 +112,16 @@ def of_arrays(call: Call, name: str, x: Words, on: Switches, seed: Array) -> Wor
     is_inside = _all(((part != 0) & jnp.isfinite(part)).all() for part in parts)
     result: Words = loops.cond(is_inside | ~(on[0] | on[1]), lambda x: x, stopped, x)
     return result
+
+
+def _ways_back(call: Call, name: str, heads: Sequence[Array]) -> tuple[Any, Any]:
+    """How far the later steps of a site could bring an underflow up, and an overflow down."""
+    sizes = [jnp.abs(head) for head in heads]
+    if name in _MULTIPLY:
+        factors, axes = jnp.where(sizes[-1] > 0, sizes[-1], 1), call.params.get("axes")
+        up, down = jnp.maximum(factors, 1).prod(axes), jnp.minimum(factors, 1).prod(axes)
+        return jnp.minimum(up, 2.0**1022), jnp.maximum(down, 2.0**-1022)
+    if name in EXACT_SUMS:  # whose terms may cancel
+        return 1.0, 0.25
+    largest = (jnp.where(size < np.inf, size, 0).max(initial=1) for size in sizes)
+    return functools.reduce(jnp.maximum, largest), 0.25

@@ -20,12 +20,27 @@ from lastbit._interpreter.arithmetic import Arithmetic, Call, Rule, Value, has_f
 from lastbit._interpreter.errors import UnsupportedPrimitiveError
 from lastbit._interpreter.mixing import Mixed
 from lastbit._interpreter.plain import Plain
+from lastbit._interpreter.sites import Site
 from lastbit._words import Format, Words, exact
 from lastbit._words.convert import convert
 from lastbit._words.subnormals import to_float64
 
 # The order of their results depends on rounding. Their rules take it from the traced dtype.
 _IN_ANY_ORDER = frozenset({"eig", "schur"})
+# The platform's other complex functions may lose all their digits, as sinh does near zero.
+_SOUND_ON_COMPLEX = frozenset(
+    """
+    abs add add_any complex conj convert_element_type div eq exp imag integer_pow max min mul ne neg
+    real sign sqrt square sub
+    """.split()
+)
+
+
+def _needs_its_rule(site: Site) -> bool:
+    """Whether the primitive itself is no reference, even in float64."""
+    if site.name in _SOUND_ON_COMPLEX or not _compat.is_elementwise(site.equation):
+        return site.name in _IN_ANY_ORDER
+    return has_float_dtype(site.out_avals[0]) and is_complex(site.out_avals[0].dtype)
 
 
 @dataclass(frozen=True)
@@ -88,8 +103,13 @@ class Widened(Arithmetic):
         rounds_on_purpose = site.name in ("reduce_precision", CAST_NAME)
         if is_float_cast(site) or (rounds_on_purpose and self.is_reference):
             return lambda call: [convert(call.operands[0], call.out_formats[0])]
-        if self.is_reference and site.name in _IN_ANY_ORDER:
-            return find_rule(call)
+        if (
+            self.is_reference
+            and not function
+            and _needs_its_rule(site)
+            and (own := find_rule(call))
+        ):
+            return own
         if self.words > 1 or function:
             return find_rule(call, function) if self.words > 1 or self.is_reference else None
         if runs_natively(call) and not rounds_on_purpose:

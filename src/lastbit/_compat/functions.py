@@ -169,8 +169,8 @@ def author_of_literals(equation: Equation, caller: Equation | None) -> Author | 
         return Author.FORMULA
     if callers[-2:] == [_JIT_BOUNDARY, "__call__"] and _DIFFERENTIATES.intersection(callers):
         return Author.FORMULA  # JAX 0.12's logaddexp2 is a ufunc, and shows as any other does
-    is_inlined = callers[-1:] == [_JIT_BOUNDARY] and equation.primitive.name == "mul"
-    return Author.INLINED if is_inlined else None
+    is_inlined = callers[-1:] == [_JIT_BOUNDARY] or (caller and is_library_call(caller))
+    return Author.INLINED if is_inlined and equation.primitive.name == "mul" else None
 
 
 def recipe_of(equation: Equation) -> str | None:
