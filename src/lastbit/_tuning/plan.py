@@ -121,6 +121,9 @@ class Plan:
     def to_json(self) -> str:
         """The whole plan, as strict JSON."""
         stored = {"format": _FORMAT, "version": VERSION, **records.encode(self)}
+        if not self._computation.details:  # it was loaded from version 1, and goes back to that
+            stored["version"] = 1
+            del stored["computation"]["details"]
         return json.dumps(stored, allow_nan=False, indent=1)
 
     @classmethod
