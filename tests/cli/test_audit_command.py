@@ -226,3 +226,8 @@ def test_a_failed_write_leaves_the_old_file(audit, monkeypatch):
     assert audit("model.py:total one.npy --json link.json")[0] == 0
     assert Path("link.json").is_symlink() and Path("old.json").stat().st_mode & 0o777 == 0o640
     assert lb.Report.from_json(Path("old.json").read_text()) and not list(Path().glob(".lastbit*"))
+
+
+def test_a_report_that_is_not_trusted_misses_any_digits(audit):
+    Path("fitted.py").write_text("from jax.scipy.special import spence")
+    assert audit("fitted.py:spence one.npy --min-digits 1")[0] == 1

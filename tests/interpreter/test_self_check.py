@@ -13,7 +13,9 @@ from jax._src import source_info_util
 import lastbit as lb
 from lastbit import _compat
 from lastbit._arithmetics.extended import Extended
-from lastbit._interpreter import self_check, transformed
+from lastbit._interpreter import self_check
+from lastbit._interpreter.arithmetic import Run
+from lastbit._interpreter.walk import interpret
 from lastbit._words import error_free
 
 USES = {
@@ -68,6 +70,5 @@ def test_a_rule_refuses_a_parameter_that_it_does_not_know(fun):
     jaxpr = _compat.rewritten(
         jax.make_jaxpr(fun)(x), lambda e: e.replace(params=e.params | {"rounding": "up"})
     )
-    layouts = {"inputs": (None,), "outputs": (None,)}
     with pytest.raises(lb.UnsupportedPrimitiveError, match="parameter 'rounding'"):
-        transformed.call(jaxpr, [x], arithmetic=Extended(2), x64=False, **layouts)
+        interpret(jaxpr, [Extended(2).enter(jnp.asarray(x))], Extended(2), Run(x64=False))

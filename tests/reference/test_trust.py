@@ -55,7 +55,7 @@ OUTSIDE = {
 def test_a_result_that_leaves_the_range_gets_its_line_and_the_way_out(name):
     fun, x, kind, advice = OUTSIDE[name]
     report = lb.audit(fun)(x)
-    assert (report.trusted, report.verdict) == (False, "faulty")
+    assert (report.trusted, report.verdict, report.digits) == (False, "faulty", 0)
     (finding,) = report.findings
     assert finding.kind == kind and advice in finding.advice and finding.file == __file__
     assert f"test_trust.py:{finding.line}) {kind}s even float64" in str(report)

@@ -37,6 +37,7 @@ def test_compiler_options_reach_the_audited_and_the_transformed_function():
     np.testing.assert_array_equal(lb.audit(strict, blame=False)(x).value, strict(x))
     policy = lb.with_policy(strict, lb.Policy(accumulate="float32"))
     np.testing.assert_array_equal(policy(x), strict(x))
+    np.testing.assert_array_equal(lb.audit(policy, blame=False)(x).value, strict(x))
     np.testing.assert_allclose(lb.upcast(strict)(x), x.astype("float32"), rtol=1e-4)
     assert lb.repair(strict, digits=4)(x).digits >= 4
 
@@ -46,8 +47,9 @@ def test_compiler_options_reach_the_audited_and_the_transformed_function():
 def test_out_shardings_stay(transform, kind):
     wanted = jax.NamedSharding(mesh(kind), jax.P(None, "x"))
     fun = jax.jit(lambda a: a @ a, out_shardings=wanted)
-    assert transform(fun)(SQUARE).sharding.is_equivalent_to(wanted, 2)
-    report = lb.audit(fun)(SQUARE)
+    x = jax.device_put(SQUARE, wanted.update(spec=jax.P()))
+    assert transform(fun)(x).sharding.is_equivalent_to(wanted, 2)
+    report = lb.audit(fun)(x)
     assert all(x.sharding.is_equivalent_to(wanted, 2) for x in (report.value, report.accurate))
 
 

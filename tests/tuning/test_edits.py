@@ -45,6 +45,7 @@ EDITS = {
     "indices": lambda x, e: x[np.array([0, 5 + e])] * 2,
     "a pad value": lambda x, e: jnp.pad(x, 1, constant_values=1.5 + e).sum(),
     "a fill value": lambda x, e: jnp.where(x > 300, x, 1.5 + e).sum(),
+    "an epsilon": lambda x, e: x + (1e-4 if e else 1e-6),
     "ord": lambda x, e: jnp.linalg.norm(x, ord=1 + e),
     "a higher ord": lambda x, e: jnp.linalg.norm(x, ord=3 + e),
     "ddof": lambda x, e: jnp.var(x, ddof=e),
@@ -60,10 +61,10 @@ def make(name, is_edited):
 def test_an_edit_is_noticed(name):
     made = lb.repair(make(name, 0), digits=4, outputs=lambda results: results[0])(X)
     plan = lb.Plan.from_json(made.to_json())
-    for x in (X, X[:37]):
+    for x in (X, X[:64]):
         spread, _ = jax.jit(plan.apply(make(name, 0)))(x)
         assert spread == pytest.approx(np.float64(x).var(), rel=1e-3)
-    for x in (X, X[:37])[: 1 if name == "indices" else 2]:  # which may follow a size in any way
+    for x in (X, X[:64])[: 1 if name == "indices" else 2]:  # which may follow a size in any way
         with pytest.raises(ValueError, match="another computation"):
             plan.apply(make(name, 1))(x)
 

@@ -45,7 +45,7 @@ def _stopped(x: Words, under: Any, over: Any, seed: Array, factors: Any = None) 
     is_zero, sign = bits & (2047 << 52) == 0, bits & np.int64(-(2**63))
     edge = from_bits(sign | jnp.where(is_zero, 1 << 52, 2046 << 52) | digits, FLOAT64)
     if factors is not None:
-        edge *= jnp.where(is_zero, *factors)
+        edge *= jnp.where(is_zero, factors[0], factors[1])
     return order.where((under & is_zero) | (over & ~jnp.isfinite(x.head)), edge, x)
 
 
@@ -121,6 +121,8 @@ def _ways_back(call: Call, name: str, heads: Sequence[Array]) -> tuple[Any, Any]
         factors, axes = jnp.where(sizes[-1] > 0, sizes[-1], 1), call.params.get("axes")
         up, down = jnp.maximum(factors, 1).prod(axes), jnp.minimum(factors, 1).prod(axes)
         return jnp.minimum(up, 2.0**1022), jnp.maximum(down, 2.0**-1022)
+    if name in MAY_FAIL:  # ordinary numbers, which will not give a NaN again
+        return 1.0, 2.0**-1022
     if name in EXACT_SUMS:  # whose terms may cancel
         return 1.0, 0.25
     largest = (jnp.where(size < np.inf, size, 0).max(initial=1) for size in sizes)

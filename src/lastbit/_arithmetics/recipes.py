@@ -10,6 +10,15 @@ from lastbit._interpreter.arithmetic import Call, has_float_dtype
 from lastbit._interpreter.sites import Site, sites_of
 from lastbit._interpreter.walk import is_sampler
 
+_WAYS_ROUND = {
+    "betaln": "Write it, or the density that calls it, with gammaln.",
+    "qdwh": 'Pass method="svd" to polar.',
+}
+
+
+def way_round(function: str) -> str:
+    return _WAYS_ROUND.get(function, "Compute it outside, and pass its result in.")
+
 
 def _is_replaced(site: Site) -> bool:
     applies = REPLACED.get(_compat.rule_name(site.equation) or "")
@@ -40,6 +49,6 @@ def warn_of_recipe(call: Call) -> None:
         call.run.warned.add(function)
         warnings.warn(
             f"`{function}` ({site.where()}) gains no digits in extended precision, because JAX "
-            "fitted it to one dtype. Compute it outside, and pass its result in.",
+            f"fitted it to one dtype. {way_round(function)}",
             stacklevel=1,
         )

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import threading
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -33,6 +34,7 @@ from lastbit._reference.target import targets_of
 from lastbit._render import phrases
 from lastbit._render.progress import progress
 from lastbit._report.findings import Diagnosis, Placement
+from lastbit._report.report import Output
 from lastbit._transforms.number import DoubleDouble
 from lastbit._words import Words
 from lastbit._words.subnormals import from_float64, to_float64
@@ -163,7 +165,12 @@ class Program:
                 }
             report = replace(
                 report,
-                outputs=tuple(target.output for target in measured.targets.values()),
+                outputs=tuple(
+                    _unknown(target.output)
+                    if truth.outside and i in truth.unsettled
+                    else target.output
+                    for i, target in measured.targets.items()
+                ),
                 _differing=tuple(self._results[i].path for i in measured.differing),
             )
             if options.blame:
@@ -177,6 +184,14 @@ class Program:
         accurate = jax.tree.map(placed_like, accurate, value)
         diagnosis = Diagnosis(WIDTH_NAMES[truth.words], truth.doubt, **fields)
         return _with_local_copy(replace(report, accurate=accurate, _diagnosis=diagnosis))
+
+
+def _unknown(output: Output) -> Output:
+    """A result that leaves the range just as its reference does is not right for that."""
+    digits = dict.fromkeys(("digits", "_normwise_digits", "_elementwise_digits"), 0.0)
+    errors = dict.fromkeys(("max_abs_error", "max_rel_error", "max_ulps"), math.inf)
+    fields: dict[str, Any] = digits | errors | {"_ulp_counts": (), "_reference_has_nan": False}
+    return replace(output, **fields)
 
 
 def _with_local_copy(report: Report) -> Report:

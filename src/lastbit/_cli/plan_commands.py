@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -90,7 +91,7 @@ def _plan_file(verb: str, result: str, search: Callable[..., Any], request: Requ
     fun = load_function(request.target)
     with blamed_on_input(f"Cannot {verb} {name}"):
         plan, miss, needs_x64 = _search(search, fun, request)
-    usage = _usage(request.json, name, result, needs_x64)
+    usage = [] if math.isnan(plan.digits) else _usage(request.json, name, result, needs_x64)
     Styled.of(str(plan).split("\n")).show(sys.stdout)
     files.save(json=plan.to_json, html=lambda: _page(name, plan, miss, usage))
     Styled.of(["", *usage]).show(sys.stdout)

@@ -74,7 +74,9 @@ _RECIPES = frozenset(
     _entropy_large_mu
     """.split()
 )
-_TRUNCNORM = "scipy/stats/truncnorm.py" if jax.__version_info__ >= (0, 12) else None
+_FITTED_FILES = {"tpu/linalg/qdwh.py": "qdwh"}  # the default method of polar
+if jax.__version_info__ >= (0, 12):
+    _FITTED_FILES["scipy/stats/truncnorm.py"] = "truncnorm"
 # JAX's own frames that say nothing of what was computed.
 _PLUMBING = tuple(
     """
@@ -186,7 +188,7 @@ def recipe_of(equation: Equation) -> str | None:
     others = [name for file, name in frames if file.startswith("scipy/") and name in _RECIPES]
     if others or not _EXACT_FORMULAS.issuperset(special):
         return str((others or special)[-1].strip("_"))
-    return "truncnorm" if any(file == _TRUNCNORM for file, _ in frames) else None
+    return next((_FITTED_FILES[file] for file, _ in frames if file in _FITTED_FILES), None)
 
 
 def is_plumbing(frame: Any) -> bool:

@@ -1,11 +1,12 @@
 """Where a program runs: a jitted function's options, memory spaces, and `compute_on`."""
 
 import contextlib
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-from jax._src import compute_on, config, sharding_impls, xla_metadata
+from jax._src import compute_on, config, core, sharding_impls, xla_metadata
 
 from lastbit._compat.lowering import automatic
 from lastbit._compat.programs import Equation, trace
@@ -14,24 +15,44 @@ Options = tuple[tuple[str, Any], ...]
 
 
 def compiler_options(fun: Any) -> Options:
-    """Those of a jitted function, or of one that stands in for it."""
-    if not isinstance(fun, jax.stages.Wrapped):
-        return getattr(fun, "_compiler_options", ())
-    return tuple(fun._jit_info.compiler_options_kvs) if hasattr(fun, "_jit_info") else ()
+    """Those of a jitted function, or of one that wraps it or stands in for it."""
+    inner = inspect.unwrap(fun, stop=lambda f: isinstance(f, jax.stages.Wrapped))
+    if hasattr(inner, "_jit_info"):
+        return tuple(inner._jit_info.compiler_options_kvs)
+    return getattr(inner, "_compiler_options", ()) if inspect.isfunction(inner) else ()
+
+
+def is_under_jit() -> bool:
+    return bool(core.unsafe_am_i_under_a_jit())
 
 
 def nestable(fun: Any) -> Any:
-    """`fun` without its `compiler_options`, which count only on the outermost `jax.jit`."""
-    if not hasattr(fun, "_jit_info") or not compiler_options(fun):
+    """`fun`, for a call inside another `jax.jit`.
+
+    There its `compiler_options` are an error, and `out_shardings` on explicit axes are ignored.
+    """
+    if not isinstance(fun, jax.stages.Wrapped) or not (info := getattr(fun, "_jit_info", None)):
         return fun
-    info = fun._jit_info
-    return jax.jit(
-        fun.__wrapped__,
-        in_shardings=info.in_shardings_treedef.unflatten(info.in_shardings_leaves),
-        out_shardings=info.out_shardings_treedef.unflatten(info.out_shardings_leaves),
-        static_argnums=info.static_argnums,
-        static_argnames=info.static_argnames,
-    )
+    shardings = info.out_shardings_treedef.unflatten(info.out_shardings_leaves)
+    if info.compiler_options_kvs:
+        fun = jax.jit(
+            inspect.unwrap(fun, stop=lambda f: f is not fun),
+            in_shardings=info.in_shardings_treedef.unflatten(info.in_shardings_leaves),
+            out_shardings=shardings,
+            static_argnums=info.static_argnums,
+            static_argnames=info.static_argnames,
+        )
+
+    def resharded(sharding: Any, result: Any) -> Any:
+        mesh = getattr(sharding, "mesh", jax.sharding.get_abstract_mesh())
+        is_typed = is_stated(sharding) and mesh.are_all_axes_explicit
+        return jax.reshard(result, sharding) if is_typed else result
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        results = fun(*args, **kwargs)
+        return jax.tree.map(resharded, shardings, results, is_leaf=lambda x: x is None)
+
+    return call if any(map(is_stated, info.out_shardings_leaves)) else fun
 
 
 def is_stated(sharding: Any) -> bool:

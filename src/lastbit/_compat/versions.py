@@ -7,7 +7,7 @@ _PRIVATE_NAMES = """
     config._check_vma config.compute_on_context_manager config.threefry_partitionable
     config.hlo_source_file_canonicalization_regex compute_on.compute_on_p
     compute_on.extend_compute_type core.EvalTrace core.InternalMutableArrayEffect core.trace_ctx
-    interpreters.ad.backward_pass interpreters.ad.custom_lin_p
+    core.unsafe_am_i_under_a_jit interpreters.ad.backward_pass interpreters.ad.custom_lin_p
     interpreters.ad.fancy_transposes interpreters.ad.add_jaxvals_p interpreters.mlir._lowerings
     interpreters.mlir.lower_with_sharding_in_types interpreters.partial_eval.close_jaxpr
     interpreters.partial_eval.const_fold_rules interpreters.partial_eval.convert_constvars_jaxpr

@@ -6,9 +6,10 @@ from typing import Any
 import jax
 
 from lastbit import _compat
-from lastbit._interpreter.arithmetic import Call, Value, has_float_dtype
+from lastbit._interpreter.arithmetic import Call, Value, has_float_dtype, leave
 from lastbit._interpreter.errors import UnsupportedPrimitiveError
 from lastbit._interpreter.sites import sites_of
+from lastbit._words import Words
 
 
 def _as_it_is(x: Any) -> Any:
@@ -32,6 +33,16 @@ def device_put(call: Call) -> Sequence[Value]:
         return x if is_idle else jax.device_put(x, _compat.left_to_compiler(target))
 
     return list(map(placed, call.operands, call.params["devices"]))
+
+
+def left_in_place(value: Value, aval: Any) -> Any:
+    """`leave`, for a result that may be in the host's memory, where nothing can round it."""
+    space = getattr(aval, "memory_space", None)
+    if space is not jax.memory.Space.Host or not isinstance(value, Words):
+        return leave(value, aval)
+    if value.dtype == aval.dtype and len(value.parts) <= 2:
+        return value.head
+    return jax.device_put(leave(jax.device_put(value, jax.memory.Space.Device), aval), space)
 
 
 @_compat.weakref_lru_cache

@@ -13,12 +13,12 @@ from jax.extend import core
 from jax.interpreters import mlir
 
 from lastbit import _compat
-from lastbit._interpreter.arithmetic import Arithmetic, Run, has_float_dtype, leave
+from lastbit._interpreter.arithmetic import Arithmetic, Run, has_float_dtype
 from lastbit._interpreter.constants import is_folded_wider
 from lastbit._interpreter.factors import stacked_factors
 from lastbit._interpreter.layout import Layout, flatten, group, spread
 from lastbit._interpreter.mixing import Mixed, residual_format
-from lastbit._interpreter.placement import require_reduced
+from lastbit._interpreter.placement import left_in_place, require_reduced
 from lastbit._interpreter.walk import TRANSFORMED, interpret
 from lastbit._words.container import from_leaves, to_leaves
 from lastbit._words.convert import convert
@@ -99,7 +99,7 @@ def _interpreted(
         run = Run(x64, devices, factors=stacked_factors(pure, arithmetic))
         results = interpret(pure, operands, arithmetic, run)
         return flatten(
-            to_leaves(convert(result, format)) if format else [leave(result, aval)]
+            to_leaves(convert(result, format)) if format else [left_in_place(result, aval)]
             for result, format, aval in zip(results, outputs, jaxpr.out_avals, strict=True)
         )
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from lastbit._arithmetics.perturbed import Cause
+from lastbit._arithmetics.recipes import way_round
 from lastbit._interpreter.sites import Site
 from lastbit._reference.movement import Movement
 
@@ -16,6 +17,7 @@ SUBNORMAL = (
     "zero. Scale that argument up."
 )
 _MULTIPLIES = frozenset({"cumprod", "dot_general", "mul", "reduce", "reduce_prod", "scatter-mul"})
+_PROMISE_LOGARITHMS = frozenset({"logcdf", "logsf", "softplus"})
 _IN_LOGARITHMS = {
     "det": "jnp.linalg.slogdet",
     "logistic": "jax.nn.log_sigmoid",
@@ -27,6 +29,8 @@ _IN_LOGARITHMS = {
 
 def way_out_of_range(site: Site) -> str:
     functions = [frame.function_name.strip("_") for frame in site.all_frames()]
+    if own := next(filter(_PROMISE_LOGARITHMS.__contains__, functions), None):
+        return f"JAX's {own} is not written for this range. Use an asymptotic formula there."
     known = (_IN_LOGARITHMS.get(name) for name in (*{"det", "gamma"} & {*functions}, site.label))
     if function := next(filter(None, known), None):
         return f"Stay in logarithms, with {function}."
@@ -81,5 +85,5 @@ def loose(elements: Sequence[str], movements: Sequence[Movement], words: int) ->
 def recipe(site: Site, function: str) -> str:
     return (
         f"The true value is unknown: JAX fitted `{function}` ({site.where()}) to one dtype, and it "
-        "is no more accurate in a wider one. Compute it outside, and pass its result in."
+        f"is no more accurate in a wider one. {way_round(function)}"
     )

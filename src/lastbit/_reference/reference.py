@@ -73,6 +73,7 @@ class Truth:
     loose: str = ""
     is_noise: bool = True  # whether the loose elements look like true zeros
     outside: tuple[Site, Cause] | None = None
+    unsettled: Sequence[int] = ()  # the results that have a doubt or a loose element
 
     def leaves(self, results: Sequence[Result], values: Sequence[Any]) -> dict[int, Leaf]:
         """The judged floats. Each of `values` is a sequence of words."""
@@ -216,7 +217,9 @@ class ReferenceProgram:
                 is_gross &= error * EXAGGERATION > _GROSS * size
         paths = [f"result{self._results[i].path}" for i in sorted(unsettled)]
         doubt = doubts.unsettled(paths, words) if paths else ""
-        truth = Truth(words, references, noise, doubt, is_gross=is_gross and bool(doubt))
+        truth = Truth(
+            words, references, noise, doubt, is_gross=is_gross and bool(doubt), unsettled=unsettled
+        )
         loose = {i: moved for i, moved in found.items() if moved.loose}
         if doubt or not loose or call.elementwise is None:
             return truth
@@ -227,6 +230,7 @@ class ReferenceProgram:
         return replace(
             truth,
             loose=doubts.loose(names, list(loose.values()), words),
+            unsettled=list(loose),
             is_noise=all(moved.is_noise for moved in loose.values()),
         )
 

@@ -48,7 +48,7 @@ def warning(report: ReportData) -> str:
     if not report._diagnosis.reference:
         return "The time ran out before the reference was computed. Allow more seconds."
     if report.verdict != "unknown":  # chaos, or a range that no dtype has
-        return f"The true result is not known, so `accurate` is not trusted. {doubt}"
+        return f"The reference is not trusted, so `accurate` may be wrong. {doubt}"
     unknown = "so the verdict is unknown and every figure may be wrong"
     return f"The reference is not trusted, {unknown}. {doubt}"
 
@@ -199,6 +199,8 @@ def _element(element: Element) -> str:
     value, accurate = element.value, element.accurate
     if value == accurate or (math.isnan(value) and math.isnan(accurate)):
         return f"{value:.9g} (exact)"
+    if math.isnan(accurate) and not math.isnan(value):
+        return f"{value:.6g} (the true value is no number that float64 holds)"
     gap = abs(value - accurate) / (max(abs(value), abs(accurate)) or 1)
     digits = min(max(6, 2 - math.floor(math.log10(gap))), 17) if 0 < gap < 1 else 6
     return f"{value:.{digits}g} (should be {accurate:.{digits}g})"

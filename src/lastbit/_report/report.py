@@ -114,12 +114,11 @@ class ReportData:
     def _fewest_digits(self) -> float:
         """Below `digits` if a narrow leaf lost little and a wide one more.
 
-        A NaN that an unsettled reference shares, as after an overflow of both, has none.
+        None are sure without a trusted reference.
         """
-        has_nan = any(output._reference_has_nan for output in self.outputs)
         if not self._diagnosis.reference:
             return -math.inf
-        if not self.trusted and has_nan:
+        if not self.trusted:
             return 0.0
         return min((output.digits for output in self.outputs), default=math.inf)
 

@@ -78,9 +78,11 @@ def _jitted(get_fun: Callable[[], Callable[..., Any]]) -> Any:
 
     staged.__name__ = getattr(get_fun(), "__name__", "doubledouble")
     # Inlined, so that the guard of each call in a chain can see the calls before it.
-    return jax.jit(
-        staged, static_argnums=(0, 1, 2), inline=_compat.INLINE, compiler_options=dict(options)
-    )
+    jit = functools.partial(jax.jit, staged, static_argnums=(0, 1, 2), inline=_compat.INLINE)
+    if not options:
+        return jit()
+    nested, outermost = jit(), jit(compiler_options=dict(options))
+    return lambda *args: (nested if _compat.is_under_jit() else outermost)(*args)
 
 
 def _twice(x: Any) -> tuple[Any, Any]:

@@ -143,7 +143,9 @@ def _follows_a_size(a: float, b: float, old: Computation, new: Computation) -> b
         return any(math.isclose(b, value, rel_tol=1e-6) for value in moved)
 
     kept = set(old.sizes) & set(new.sizes)
-    return any(explains(s, t) for s in old.sizes for t in new.sizes if not {s, t} <= kept)
+    pairs = ((s, t) for s in old.sizes for t in new.sizes if not {s, t} <= kept)
+    least = 1 if _has_other_unit_axes(old, new) else 2
+    return any(explains(s, t) for s, t in pairs if min(s, t) >= least)
 
 
 def _has_other_unit_axes(old: Computation, new: Computation) -> bool:

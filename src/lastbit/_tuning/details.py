@@ -144,8 +144,10 @@ class _Walk:
                 numbers = [*numbers, *(x for part in powers for x in _float_literals(part))]
         where, name = locate(site), site.params["name"] if site.name == "jit" else site.label
         place = where.file, where.line, where.source
-        constants = tuple(map(float, numbers)), tuple(x.array for x in operands if x.array)
-        self.details.append(Detail(str(name).strip("_"), exact, loose, *constants, steps, *place))
+        scalars, arrays = tuple(map(float, numbers)), tuple(x.array for x in operands if x.array)
+        self.details.append(
+            Detail(str(name).strip("_"), exact, loose, scalars, arrays, steps, *place)
+        )
 
 
 def _kind(site: Site) -> str:

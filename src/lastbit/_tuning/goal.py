@@ -165,7 +165,7 @@ class Goal:
         """A plan covers all of `fun`, so what is not judged must stay in the program."""
 
         def both(*values: Any) -> tuple[Any, Any]:
-            result, outputs = self._shape.flat(fun)(*values), self.wish.outputs
+            result, outputs = self._shape.flat(_compat.nestable(fun))(*values), self.wish.outputs
             return None if outputs is None else result, picked(outputs, result)
 
         return both
@@ -173,7 +173,9 @@ class Goal:
     def _trace(self, values: Sequence[Any]) -> tuple[Subject, ReferenceProgram, list[Result], Any]:
         with _compat.tracing_literals():
             jaxpr, like = jax.make_jaxpr(self._with_judged(self.fun), return_shape=True)(*values)
-            own = self.wish.outputs and jax.make_jaxpr(self._shape.flat(self.fun))(*values)
+            own = self.wish.outputs and jax.make_jaxpr(
+                self._shape.flat(_compat.nestable(self.fun))
+            )(*values)
         require_concrete(jaxpr.consts)
         leaves, _ = jax.tree.flatten_with_path(like, lambda x: isinstance(x, Stored))
         if uses_refs(jaxpr) or any(isinstance(x, Stored) for _, x in leaves):
@@ -206,7 +208,9 @@ class Goal:
 
     def score(self, fun: Callable[..., Any]) -> Score:
         """Compile `fun`, which takes the samples, and measure it as an audit would."""
-        compiled, digits, spare, metric = jax.jit(self._with_judged(fun)), math.inf, math.inf, None
+        options = dict(_compat.compiler_options(self.fun))
+        compiled = jax.jit(self._with_judged(fun), compiler_options=options)
+        digits, spare, metric = math.inf, math.inf, None
         for inputs, trial in zip(self._inputs, self.trials, strict=True):
             values = [[with_automatic_axes(x)] for x in jax.tree.leaves(compiled(*inputs))]
             for output in (target.output for target in trial.measured(values).values()):
