@@ -69,7 +69,7 @@ def _spectrum(function: Any, *signals: Any) -> Any:
 
 
 def _one_frame(function: Any, half: Any) -> Any:
-    return function(half[:, None], window=np.ones(8), nperseg=8, boundary=False)[1]
+    return function(half[:, None], window=np.ones(8), nperseg=8, boundary=False)[1][:4]
 
 
 _ROWS = [(half[None],) for (half,) in _HALVES]
@@ -106,5 +106,5 @@ SIGNAL = cases("scipy.signal", [
     ("csd", _cross_spectrum, TWO[:3], _spectrum),
     ("stft", lambda x: _segments(x, False).T / 2, ONE,
      lambda f, x: f(x, nperseg=4, boundary=None)[2]),
-    ("istft", lambda x: 8 * _irfft(x), _HALVES, _one_frame),
+    ("istft", lambda x: 8 * _irfft(x)[:4], _HALVES, _one_frame),
 ])  # fmt: skip

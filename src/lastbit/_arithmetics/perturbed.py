@@ -247,6 +247,8 @@ class Perturbed(Widened):
             operands[i] = _nudge(x, moves, marks)
         if name in ("eig", "schur"):
             operands = [_normwise_nudge(floats[0], on), floats[0]]
+        if self.words == 1 and name in EXACT_SUMS:  # whose terms have all moved
+            return list(exact(operands))
         moves = on & (seed != 0) if may_be_exact else on
         return [
             _nudge(x, moves, _fingerprint(x) + seed, _normwise_scale(call, name, x))

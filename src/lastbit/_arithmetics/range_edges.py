@@ -94,13 +94,16 @@ def of_arrays(call: Call, name: str, x: Words, on: Switches, seed: Array) -> Wor
     heads = [y.head for y in call.operands if isinstance(y, Words)]
 
     def stopped(x: Words) -> Words:
-        # It differs from element to element, and with the operands.
-        marks = sum((to_bits(head.real).sum() for head in heads), seed) * 1_000_003
-        marks += jnp.arange(x.head.size).reshape(x.shape) * 3**31
+        # One sum says whether any number is extreme, and keeps apart the edges of two sites.
+        seen = heads if name in EXACT_SUMS else [*heads, x.head]
+        if sum(y.size for y in seen) <= _QUICK:  # each reduction takes long to compile
+            seen = [jnp.concatenate([y.ravel() for y in seen])]
+        mark = sum(jnp.where(_is_extreme(y), to_bits(y.real) | 1, 0).sum() for y in seen)
+        under = over = mark != 0
         if name == "reduce_prod":
             under = over = (jnp.isfinite(heads[0]) & (heads[0] != 0)).all(call.params["axes"])
-        else:
-            under = over = ~_all(~_is_extreme(head).any() for head in (*heads, x.head))
+            mark = to_bits(heads[0].real).sum(call.params["axes"])
+        marks = (mark + seed + jnp.arange(x.head.size).reshape(x.shape)) * 3**31
         if name in MAY_FAIL or (name in _COMPOUND and name != "reduce_prod"):
             over |= _all(jnp.isfinite(head).all() for head in heads)
             under |= name in _COMPOUND

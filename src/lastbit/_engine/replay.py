@@ -22,9 +22,9 @@ from lastbit._words.fusion import guard_fan_out
 Choices = tuple[frozenset[Mode], ...]
 
 
-def perturbation(causes: Cause, last_site: int = 2**31 - 1) -> np.ndarray:
-    """The `causes` are exaggerated at the sites up to the last. A compiled loop takes any."""
-    return np.array([causes, last_site], np.int32)
+def perturbation(causes: Cause, *last_site: int) -> tuple[np.int32, ...]:
+    """The `causes` are exaggerated at every site, or at those up to a last one."""
+    return tuple(map(np.int32, (causes, *last_site)))
 
 
 UNPERTURBED = perturbation(Cause(0))
@@ -63,7 +63,7 @@ class Replay(Lanes):
     in_float32_range: bool = jax.tree.static(default=False)
 
     @classmethod
-    def reference(cls, words: int, perturbed: np.ndarray = UNPERTURBED) -> "Replay":
+    def reference(cls, words: int, perturbed: Any = UNPERTURBED) -> "Replay":
         """A multi-word kernel is dear to compile, so one serves with and without perturbation."""
         return cls(words, perturbed if perturbed[0] or words > 1 else None)
 
@@ -130,8 +130,9 @@ class Replay(Lanes):
                 for x, own in zip(*both, strict=True)
             ]
         if mode is Mode.WIDE and not self.in_float32_range:
-            given = self.perturbed
-            causes = None if given is None else given[0] * (node.number <= given[1])
+            causes, *last_site = self.perturbed or [None]
+            if last_site:
+                causes = causes * (node.number <= last_site[0])
             return kernels.wide(node.kernel, operands, causes, words=self.words)
         options = {"words": self.words, "mode": mode, "in_float32_range": self.in_float32_range}
         return kernels.rounding(node.kernel, operands, **options)

@@ -49,9 +49,10 @@ HUGE = 1 << 24  # elements of all the results, from which memory is worth some t
 
 _PERTURBED = perturbation(Cause.ALL)
 _GROSS = 1e-4  # of a result's size: only eigenvalues that are as good as equal move it so far
-_WORTH_SECONDS = 30  # for a wider run that would only settle some small elements
+# For a wider run that would only settle small elements; and for one where they look like zeros.
+_WORTH_SECONDS, _FOR_ZEROS = 30, 0.4
 # Rough seconds of a checked run in pairs: for each operation or byte, kernel, and site in a loop.
-_PER_WORK, _PER_KERNEL, _PER_LOOPED_SITE, _FOUR_WORDS = 2e-9, 0.2, 0.2, 4
+_PER_WORK, _PER_KERNEL, _PER_FFT, _PER_LOOPED_SITE, _FOUR_WORDS = 2e-9, 0.2, 2.0, 0.6, 4
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,7 @@ class Truth:
     loose: str = ""
     is_noise: bool = True  # whether the loose elements look like true zeros
     outside: tuple[Site, Cause] | None = None
+    is_fitted: bool = False  # whether the doubt is of one of JAX's recipes
     unsettled: Sequence[int] = ()  # the results that have a doubt or a loose element
 
     def leaves(self, results: Sequence[Result], values: Sequence[Any]) -> dict[int, Leaf]:
@@ -272,9 +274,9 @@ class ReferenceProgram:
     def widened(self, call: Call, truth: Truth, most_words: float = np.inf) -> Truth:
         """Until it settles. There is the memory for `most_words`."""
         if self._recipe:
-            return replace(truth, doubt=doubts.recipe(*self._recipe), loose="")
+            return replace(truth, doubt=doubts.recipe(*self._recipe), loose="", is_fitted=True)
 
-        def attempt(lanes: Callable[[np.ndarray], Replay]) -> Truth:
+        def attempt(lanes: Callable[[Any], Replay]) -> Truth:
             return self._checked(lanes(_PERTURBED), call, self.run(lanes(UNPERTURBED), call))
 
         def failed(why: str) -> Truth:
@@ -295,7 +297,7 @@ class ReferenceProgram:
                     return self._at_the_widest(call, truth)
                 if words > most_words:
                     return failed("A wider reference would pass max_bytes.")
-                if not (truth.doubt or call.elementwise or self._is_cheap(words)):
+                if not (truth.doubt or call.elementwise or self._is_cheap(words, truth.is_noise)):
                     return failed("An audit with elementwise=True takes the time to widen it.")
                 truth = replace(attempt(functools.partial(Replay.reference, words)), narrower=truth)
         except UnsupportedPrimitiveError as error:
@@ -308,16 +310,19 @@ class ReferenceProgram:
             return truth if is_unchecked else failed("The time ran out for a wider one.")
         return truth
 
-    def _is_cheap(self, words: int) -> bool:
+    def _is_cheap(self, words: int, is_for_zeros: bool = False) -> bool:
         graph = self._subject.graph
-        kernels = len({node.kernel.token for node in graph.nodes})
-        looped = sum(node.runs >= LONG for node in graph.nodes)
-        seconds = graph.work * _PER_WORK + kernels * _PER_KERNEL + looped * _PER_LOOPED_SITE
-        return seconds * (_FOUR_WORDS if words > 2 else 1) <= _WORTH_SECONDS
+        kernels = {node.kernel.token: node.site.name for node in graph.nodes}
+        seconds = sum(_PER_FFT if name == "fft" else _PER_KERNEL for name in kernels.values())
+        seconds += graph.work * _PER_WORK + _PER_LOOPED_SITE * sum(
+            n.runs >= LONG for n in graph.nodes
+        )
+        worth = _WORTH_SECONDS * (_FOR_ZEROS if is_for_zeros else 1)
+        return seconds * (_FOUR_WORDS if words > 2 else 1) <= worth
 
-    def _moves(self, call: Call, truth: Truth, causes: Cause, last_site: int = 2**31 - 1) -> bool:
+    def _moves(self, call: Call, truth: Truth, causes: Cause, *last_site: int) -> bool:
         """Whether these causes alone leave the reference about as unsettled as it is."""
-        lanes = Replay.reference(truth.words, perturbation(causes, last_site))
+        lanes = Replay.reference(truth.words, perturbation(causes, *last_site))
         found = self._checked(lanes, call, truth.references)
         return bool(found.doubt or (found.loose and not truth.doubt))
 

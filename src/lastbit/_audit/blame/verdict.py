@@ -60,7 +60,9 @@ class Judge:
             fields = {"verdict": "faulty", "reason": reason, "findings": findings}
         elif is_lost:
             fields = {"verdict": "expected", "reason": reason or self._ordinary()}
-        if self._truth.doubt and not self._found.chaos:
+        # A recipe errs by about a rounding, which does not hide a line that loses far more.
+        is_shown = self._found.chaos or (self._truth.is_fitted and culprits)
+        if self._truth.doubt and not is_shown:
             return fields | {"verdict": "", "reason": ""}
         if self._moved is not None and self._target:
             digits = self._target.digits(self._moved.largest)
