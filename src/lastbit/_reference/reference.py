@@ -44,7 +44,7 @@ from lastbit._reference.target import as_words
 from lastbit._words import Words
 from lastbit._words.convert import round_to_odd
 
-FIND_A_BASIS = frozenset({"eig", "eigh", "schur", "svd"})
+FIND_A_BASIS = frozenset({"eig", "eigh", "svd"})
 HUGE = 1 << 24  # elements of all the results, from which memory is worth some trouble
 
 _PERTURBED = perturbation(Cause.ALL)
