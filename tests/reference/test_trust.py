@@ -125,6 +125,13 @@ def test_an_element_of_a_dear_program_is_named_without_widening(monkeypatch):
     assert lb.audit(lambda x: (x + 1) * 3 - 3, elementwise=True)(x).accurate[1] == 3 * 2.0**-70
 
 
+def test_a_few_elements_of_a_large_result_that_lack_a_last_digit_are_named():
+    x, w = np.random.default_rng(0).normal(size=(2, 512, 512)).astype(f32)
+    report = lb.audit(lambda x, w: (x + 3e4) @ w - 3e4 * w.sum(0), blame=False)(x, w)
+    assert report.trusted and "not settled in float64." in str(report)
+    np.testing.assert_allclose(report.accurate, np.float64(x) @ w, rtol=1e-5)
+
+
 def gelu(x):
     return x / 2 * (1 + mp.tanh(mp.sqrt(2 / mp.pi) * (x + mp.mpf("0.044715") * x**3)))
 

@@ -40,6 +40,7 @@ class Movement(NamedTuple):
     Attributes:
         error, size: the largest estimated error, and the largest true size.
         loose_error, loose_size: the same among the loose elements.
+        relative: the largest relative error among them.
         loose, zeros: how many are loose, and how many of those are exactly zero.
         first: the flat index of the first loose one.
     """
@@ -48,6 +49,7 @@ class Movement(NamedTuple):
     size: float
     loose_error: float
     loose_size: float
+    relative: float
     loose: float
     zeros: float
     first: float
@@ -55,8 +57,8 @@ class Movement(NamedTuple):
     @classmethod
     def of_parts(cls, rows: np.ndarray, length: int) -> "Movement":
         """From the figures of consecutive parts, each of so many elements."""
-        firsts = (rows[:, 6] + length * np.arange(len(rows)))[rows[:, 4] > 0]
-        return cls(*np.r_[rows[:, :4].max(0), rows[:, 4:6].sum(0), firsts, 0][:7].tolist())
+        firsts = (rows[:, 7] + length * np.arange(len(rows)))[rows[:, 5] > 0]
+        return cls(*np.r_[rows[:, :5].max(0), rows[:, 5:7].sum(0), firsts, 0][:8].tolist())
 
     @property
     def is_noise(self) -> bool:
@@ -96,7 +98,8 @@ def _figures(xp: Any, exact: Any, moved: Any, *, dtype: Any, unit: float, invisi
     loose = gaps > (unit * EXAGGERATION) * sizes + invisible * EXAGGERATION
     figures = [gaps.max(initial=0) / EXAGGERATION, sizes.max(initial=0)]
     if not loose.size or (xp is np and not loose.any()):
-        return xp.array([*figures, 0, 0, 0, 0, 0], float)
-    error, size = (xp.where(loose, x, 0).max() for x in (gaps, sizes))
+        return xp.array([*figures, 0, 0, 0, 0, 0, 0], float)
+    errors = gaps / EXAGGERATION
+    tops = [xp.where(loose, x, 0).max() for x in (errors, sizes, errors / sizes)]
     counts = loose.sum(), (loose & (sizes == 0)).sum(), loose.argmax()
-    return xp.array([*figures, error / EXAGGERATION, size, *counts], float)
+    return xp.array([*figures, *tops, *counts], float)

@@ -51,6 +51,7 @@ _PERTURBED = perturbation(Cause.ALL)
 _GROSS = 1e-4  # of a result's size: only eigenvalues that are as good as equal move it so far
 # For a wider run that would only settle small elements; and for one where they look like zeros.
 _WORTH_SECONDS, _FOR_ZEROS = 30, 0.4
+_CLOSE, _MANY_OPERATIONS = 2.0**-12, 1e8
 # Rough seconds of a checked run in pairs: for each operation or byte, kernel, and site in a loop.
 _PER_WORK, _PER_KERNEL, _PER_FFT, _PER_LOOPED_SITE, _FOUR_WORDS = 2e-9, 0.2, 2.0, 0.6, 4
 
@@ -73,6 +74,7 @@ class Truth:
     basis_is_arbitrary: bool = False
     loose: str = ""
     is_noise: bool = True  # whether the loose elements look like true zeros
+    is_close: bool = False  # whether they lack only their last digits
     outside: tuple[Site, Cause] | None = None
     is_fitted: bool = False  # whether the doubt is of one of JAX's recipes
     unsettled: Sequence[int] = ()  # the results that have a doubt or a loose element
@@ -198,7 +200,7 @@ class ReferenceProgram:
         movements, flipped = {}, []
         for i, xs in enumerate(grouped(results, self._outputs(lanes, call, finish))):
             if results[i].is_measured:
-                rows = (xs[0] if type(xs[0]) is _Figures else figures(i, xs)).rows.reshape(-1, 7)
+                rows = (xs[0] if type(xs[0]) is _Figures else figures(i, xs)).rows.reshape(-1, 8)
                 movements[i] = Movement.of_parts(rows, references[i][0].head.size // len(rows))
             elif results[i].is_judged and not identical(references[i][0], xs[0]):
                 flipped.append(i)
@@ -233,6 +235,7 @@ class ReferenceProgram:
             truth,
             loose=doubts.loose(names, list(loose.values()), words),
             unsettled=list(loose),
+            is_close=all(moved.relative <= _CLOSE for moved in loose.values()),
             is_noise=all(moved.is_noise for moved in loose.values()),
         )
 
@@ -297,7 +300,7 @@ class ReferenceProgram:
                     return self._at_the_widest(call, truth)
                 if words > most_words:
                     return failed("A wider reference would pass max_bytes.")
-                if not (truth.doubt or call.elementwise or self._is_cheap(words, truth.is_noise)):
+                if not (truth.doubt or call.elementwise or self._is_worth_widening(truth)):
                     return failed("An audit with elementwise=True takes the time to widen it.")
                 truth = replace(attempt(functools.partial(Replay.reference, words)), narrower=truth)
         except UnsupportedPrimitiveError as error:
@@ -309,6 +312,12 @@ class ReferenceProgram:
             is_unchecked = truth.doubt == doubts.UNCHECKED
             return truth if is_unchecked else failed("The time ran out for a wider one.")
         return truth
+
+    def _is_worth_widening(self, truth: Truth) -> bool:
+        """Among many elements, a few are by chance so near zero that they lack a last digit."""
+        if truth.is_close and self._subject.graph.work > _MANY_OPERATIONS:
+            return False
+        return self._is_cheap(2 * truth.words, truth.is_noise)
 
     def _is_cheap(self, words: int, is_for_zeros: bool = False) -> bool:
         graph = self._subject.graph
