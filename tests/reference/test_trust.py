@@ -119,7 +119,7 @@ def test_an_element_that_four_words_do_not_settle_is_named(x64):
 
 
 def test_an_element_of_a_dear_program_is_named_without_widening(monkeypatch):
-    monkeypatch.setattr("lastbit._reference.reference._WORTH_SECONDS", 0)
+    monkeypatch.setattr("lastbit._reference.widening._WORTH_SECONDS", 0)
     x = f32([1e9, 2.0**-70])
     assert "result[1] is not settled in float64." in str(lb.audit(lambda x: (x + 1) * 3 - 3)(x))
     assert lb.audit(lambda x: (x + 1) * 3 - 3, elementwise=True)(x).accurate[1] == 3 * 2.0**-70

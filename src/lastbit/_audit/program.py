@@ -31,6 +31,7 @@ from lastbit._reference.metrics import Metric
 from lastbit._reference.movement import Result
 from lastbit._reference.reference import Call, ReferenceProgram, Truth
 from lastbit._reference.target import targets_of
+from lastbit._reference.widening import Widening, settled
 from lastbit._render import phrases
 from lastbit._render.progress import progress
 from lastbit._report.findings import Diagnosis, Placement
@@ -99,7 +100,7 @@ class Program:
     def references(self, inputs: Sequence[Any]) -> list[list[Any]]:
         """For each result, the reference of each of its words."""
         with self._lock:
-            return self._reference.settle(self.subject.arrays(inputs), False).references
+            return settled(self._reference, self.subject.arrays(inputs), False).references
 
     def _measure(self, call: Call, words: list[list[Any]], options: Options) -> Measured:
         """`words` are those of each result."""
@@ -126,7 +127,7 @@ class Program:
                     return unsettled
             shadow = unsettled.shadow
         most_words = memory.limit_of(options.max_bytes) / max(self._bytes_per_word, 1)
-        return measured(reference.widened(call, truth, most_words))
+        return measured(Widening(reference, call).run(truth, most_words))
 
     def report(
         self,

@@ -27,7 +27,7 @@ def perturbation(causes: Cause, *last_site: int) -> tuple[np.int32, ...]:
     return tuple(map(np.int32, (causes, *last_site)))
 
 
-UNPERTURBED = perturbation(Cause(0))
+PERTURBED, UNPERTURBED = perturbation(Cause.ALL), perturbation(Cause(0))
 
 
 def stored(node: Node, results: list[Any]) -> list[Any]:

@@ -16,7 +16,7 @@ _OF_PRIMITIVES = {
     "conv_general_dilated": "window_strides padding lhs_dilation rhs_dilation dimension_numbers "
     "feature_group_count batch_group_count precision preferred_element_type",
     "convert_element_type": "new_dtype weak_type",
-    "conj": "input_dtype",
+    "conj": "input_dtype _input_dtype",
     "cumlogsumexp cummax cummin cumprod cumsum": "axis reverse",
     "custom_linear_solve": "const_lengths jaxprs",
     "dot_general": "dimension_numbers precision preferred_element_type",

@@ -1,7 +1,5 @@
-"""The reference of a call: checked at its own width, and widened until it settles."""
+"""The reference of a call: computed at one width, and checked by a perturbed run."""
 
-import bisect
-import contextlib
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -13,28 +11,24 @@ import jax.numpy as jnp
 import numpy as np
 
 from lastbit._arithmetics.perturbed import Cause
-from lastbit._arithmetics.range_edges import MAY_FAIL
 from lastbit._arithmetics.recipes import unreplaced_recipes
 from lastbit._engine.arrays import LARGE, anywhere, is_local
 from lastbit._engine.blocks import Node
 from lastbit._engine.deadline import Deadline, OutOfTime
-from lastbit._engine.kernels import Mode
-from lastbit._engine.replay import UNPERTURBED, Replay, perturbation
+from lastbit._engine.replay import PERTURBED, Replay
 from lastbit._engine.shards import to_host
 from lastbit._engine.streaming import StreamingWalk
 from lastbit._engine.subject import Subject, wide_context
 from lastbit._engine.values import taken
-from lastbit._engine.walk import LONG, Walk
+from lastbit._engine.walk import Walk
 from lastbit._engine.whole import compiled_whole
 from lastbit._formats import FLOAT32, FLOAT64, is_inexact, precision, real_dtype
-from lastbit._interpreter.errors import UnsupportedPrimitiveError
 from lastbit._interpreter.sites import Site, sites_of
 from lastbit._interpreter.walk import TRANSFORMED
 from lastbit._reference import doubts
 from lastbit._reference.leaves import Leaf, identical
 from lastbit._reference.movement import (
     EXAGGERATION,
-    MOST_WORDS,
     Movement,
     Result,
     movement,
@@ -44,16 +38,10 @@ from lastbit._reference.target import as_words
 from lastbit._words import Words
 from lastbit._words.convert import round_to_odd
 
-FIND_A_BASIS = frozenset({"eig", "eigh", "svd"})
 HUGE = 1 << 24  # elements of all the results, from which memory is worth some trouble
 
-_PERTURBED = perturbation(Cause.ALL)
+_CLOSE = 2.0**-12  # relative, for an element that lacks only its last digits
 _GROSS = 1e-4  # of a result's size: only eigenvalues that are as good as equal move it so far
-# For a wider run that would only settle small elements; and for one where they look like zeros.
-_WORTH_SECONDS, _FOR_ZEROS = 30, 0.4
-_CLOSE, _MANY_OPERATIONS = 2.0**-12, 1e8
-# Rough seconds of a checked run in pairs: for each operation or byte, kernel, and site in a loop.
-_PER_WORK, _PER_KERNEL, _PER_FFT, _PER_LOOPED_SITE, _FOUR_WORDS = 2e-9, 0.2, 2.0, 0.6, 4
 
 
 @dataclass(frozen=True)
@@ -152,9 +140,9 @@ def words_needed(jaxpr: Any) -> int:
 
 class ReferenceProgram:
     def __init__(self, subject: Subject, results: Sequence[Result]) -> None:
-        self._subject, self._results = subject, results
+        self.subject, self._results = subject, results
         self.least_words = words_needed(subject.jaxpr)
-        self._recipe = next(unreplaced_recipes(subject.jaxpr.jaxpr), None)
+        self.recipe = next(unreplaced_recipes(subject.jaxpr.jaxpr), None)
         self.is_huge = sum(getattr(a, "size", 0) for a in subject.jaxpr.out_avals) > HUGE
 
     def run(self, lanes: Replay, call: Call) -> list[list[Any]]:
@@ -162,14 +150,14 @@ class ReferenceProgram:
 
     @functools.cached_property
     def _whole(self) -> Callable[..., list[Any]] | None:
-        return compiled_whole(self._subject.graph.block)
+        return compiled_whole(self.subject.graph.block)
 
     @wide_context()
     def _outputs(self, lanes: Replay, call: Call, finish: Any) -> list[Any]:
         is_simple = lanes.words == 1 and lanes.modes is None and not call.deadline.is_set
         if is_simple and not self.is_huge and self._whole and all(map(is_local, call.arrays)):
             return self._whole(lanes, call.arrays)
-        block = self._subject.graph.block
+        block = self.subject.graph.block
         options: dict[str, Any] = {"deadline": call.deadline, "long_loops": call.long_loops}
         walk = (
             StreamingWalk(lanes, block, finish, **options)
@@ -179,7 +167,7 @@ class ReferenceProgram:
         return walk.block(block, call.arrays)
 
     @wide_context()
-    def _checked(self, lanes: Replay, call: Call, references: Sequence[Any]) -> Truth:
+    def checked(self, lanes: Replay, call: Call, references: Sequence[Any]) -> Truth:
         """The `references`, judged by how far the perturbed `lanes` move them."""
         results = self._results
         owners = [i for i, result in enumerate(results) for _ in range(result.words)]
@@ -247,16 +235,12 @@ class ReferenceProgram:
 
     def _compact(self, i: int, x: Any, row: Any) -> Any:
         """A model's whole gradient would otherwise be alive in float64."""
-        dtype = self._subject.jaxpr.out_avals[i].dtype
+        dtype = self.subject.jaxpr.out_avals[i].dtype
         is_narrow = is_inexact(dtype) and dtype.itemsize <= 2
         if not is_narrow or isinstance(x, Words) or x.dtype != FLOAT64 or x.size < LARGE:
             return x
         compact, fits = _in_float32(x)
         return compact if to_host(fits) else x
-
-    def settle(self, arrays: Sequence[Any], elementwise: bool | None) -> Truth:
-        call = Call(arrays, elementwise)
-        return self.widened(call, self.narrowest(call))
 
     def narrowest(self, call: Call, outputs: Sequence[Any] | None = None) -> Truth:
         """Another run may have computed its `outputs` already.
@@ -270,116 +254,6 @@ class ReferenceProgram:
         else:
             references = self._held(outputs)
         try:
-            return self._checked(Replay.reference(words, _PERTURBED), call, references)
+            return self.checked(Replay.reference(words, PERTURBED), call, references)
         except OutOfTime:
             return Truth(words, references, [0.0] * len(references), doubts.UNCHECKED)
-
-    def widened(self, call: Call, truth: Truth, most_words: float = np.inf) -> Truth:
-        """Until it settles. There is the memory for `most_words`."""
-        if self._recipe:
-            return replace(truth, doubt=doubts.recipe(*self._recipe), loose="", is_fitted=True)
-
-        def attempt(lanes: Callable[[Any], Replay]) -> Truth:
-            return self._checked(lanes(_PERTURBED), call, self.run(lanes(UNPERTURBED), call))
-
-        def failed(why: str) -> Truth:
-            if truth.doubt:
-                return replace(truth, doubt=f"{truth.doubt} {why}")
-            return replace(truth, loose=f"{truth.loose} {why}")
-
-        try:
-            if truth.is_gross and (modes := self._with_own_basis()) is not None:
-                if not attempt(functools.partial(Replay.fixed, truth.words, modes)).doubt:
-                    return replace(truth, doubt="", basis_is_arbitrary=True)
-            while truth.doubt or truth.loose:
-                # Pairs settle most doubts, so a look at the range waits for them if they are cheap.
-                waits = truth.words == 1 and most_words >= 2 and self._is_cheap(2)
-                if not waits and (outside := self._outside(call, truth)):
-                    return outside
-                if (words := 2 * truth.words) > MOST_WORDS:
-                    return self._at_the_widest(call, truth)
-                if words > most_words:
-                    return failed("A wider reference would pass max_bytes.")
-                if not (truth.doubt or call.elementwise or self._is_worth_widening(truth)):
-                    return failed("An audit with elementwise=True takes the time to widen it.")
-                truth = replace(attempt(functools.partial(Replay.reference, words)), narrower=truth)
-        except UnsupportedPrimitiveError as error:
-            with contextlib.suppress(OutOfTime):
-                if outside := self._outside(call, truth):
-                    return outside
-            return failed(f"It cannot be widened: {str(error).splitlines()[0]}")
-        except OutOfTime:
-            is_unchecked = truth.doubt == doubts.UNCHECKED
-            return truth if is_unchecked else failed("The time ran out for a wider one.")
-        return truth
-
-    def _is_worth_widening(self, truth: Truth) -> bool:
-        """Among many elements, a few are by chance so near zero that they lack a last digit."""
-        if truth.is_close and self._subject.graph.work > _MANY_OPERATIONS:
-            return False
-        return self._is_cheap(2 * truth.words, truth.is_noise)
-
-    def _is_cheap(self, words: int, is_for_zeros: bool = False) -> bool:
-        graph = self._subject.graph
-        kernels = {node.kernel.token: node.site.name for node in graph.nodes}
-        seconds = sum(_PER_FFT if name == "fft" else _PER_KERNEL for name in kernels.values())
-        seconds += graph.work * _PER_WORK + _PER_LOOPED_SITE * sum(
-            n.runs >= LONG for n in graph.nodes
-        )
-        worth = _WORTH_SECONDS * (_FOR_ZEROS if is_for_zeros else 1)
-        return seconds * (_FOUR_WORDS if words > 2 else 1) <= worth
-
-    def _moves(self, call: Call, truth: Truth, causes: Cause, *last_site: int) -> bool:
-        """Whether these causes alone leave the reference about as unsettled as it is."""
-        lanes = Replay.reference(truth.words, perturbation(causes, *last_site))
-        found = self._checked(lanes, call, truth.references)
-        return bool(found.doubt or (found.loose and not truth.doubt))
-
-    def _first_site(self, call: Call, truth: Truth, causes: Cause) -> int:
-        """The first at which they do. It is -1 for an argument."""
-        moves = functools.partial(self._moves, call, truth, causes)
-        last = len(self._subject.graph.nodes) - 1
-        return bisect.bisect_left(range(-1, last), True, key=moves) - 1
-
-    def _outside(self, call: Call, truth: Truth) -> Truth | None:
-        """No width mends a range. But a wider run may stay inside it, if it cancels less."""
-        edges = Cause.UNDERFLOW | Cause.OVERFLOW
-        if not self._moves(call, truth, edges):
-            return None
-        number = self._first_site(call, truth, edges)
-        if number < 0:
-            return replace(truth, doubt=doubts.SUBNORMAL, loose="")
-        if truth.words < MOST_WORDS and self._moves(call, truth, Cause.ROUNDING):
-            return None
-        site = self._subject.graph.nodes[number].site
-        underflows = self._moves(call, truth, Cause.UNDERFLOW, number)
-        cause = Cause.UNDERFLOW if underflows else Cause.OVERFLOW
-        if site.name in MAY_FAIL and not underflows:
-            return replace(truth, doubt=doubts.not_converged(site), loose="")
-        doubt = doubts.out_of_range(site, cause)
-        return replace(truth, doubt=doubt, loose="", outside=(site, cause))
-
-    def _at_the_widest(self, call: Call, truth: Truth) -> Truth:
-        """A sum of products often has true zeros. A formula that gives one has lost a term."""
-        if not truth.doubt:
-            if truth.is_noise or not self._moves(call, truth, Cause.ELEMENTS):
-                return truth
-        elif not self._is_cheap(MOST_WORDS):
-            return truth
-        number = self._first_site(call, truth, Cause.ROUNDING)
-        where = doubts.rounding_at(self._subject.graph.nodes[number].site) if number >= 0 else ""
-        return replace(truth, doubt=(truth.doubt or truth.loose) + where, loose="")
-
-    def _with_own_basis(self) -> np.ndarray | None:
-        """No width settles the vectors of a repeated eigenvalue, and any basis of them is right.
-
-        That does not hold for a derivative, which divides by the gaps between the eigenvalues.
-        """
-        nodes, flow = self._subject.graph.nodes, self._subject.flow
-        found = [n for n, node in enumerate(nodes) if node.site.name in FIND_A_BASIS]
-        readers = (reader for n in found for reader in flow.readers[n])
-        if not found or any(nodes[n].site.name == "sub" and all(flow.operands[n]) for n in readers):
-            return None
-        modes = np.zeros(len(nodes), np.int8)
-        modes[found] = Mode.OWN_BASIS
-        return modes

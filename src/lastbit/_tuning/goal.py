@@ -27,6 +27,7 @@ from lastbit._reference.metrics import Metric, picked, require_picker
 from lastbit._reference.movement import Result
 from lastbit._reference.reference import Call, ReferenceProgram, Truth
 from lastbit._reference.target import Target, as_words, targets_of
+from lastbit._reference.widening import settled
 from lastbit._transforms.stored import Stored
 
 _CEILING = 1e30  # of an error over its allowance
@@ -134,7 +135,7 @@ class Goal:
             key = tuple(map(jax.typeof, values))
             traced[key] = subject, reference, results, tree = traced.get(key) or self._trace(values)
             arrays = subject.traced_arrays(values)
-            truth = reference.settle(arrays, wish.elementwise)
+            truth = settled(reference, arrays, wish.elementwise)
             self.trials.append(
                 Trial(subject, reference, results, tree, arrays, truth, wish.elementwise)
             )

@@ -19,6 +19,7 @@ from lastbit._interpreter.sites import sites_of
 from lastbit._reference.leaves import reference_terms
 from lastbit._reference.movement import Result
 from lastbit._reference.reference import ReferenceProgram, words_needed
+from lastbit._reference.widening import settled
 from lastbit._words import Words
 
 _DOES_NOT_COMPUTE = (
@@ -80,7 +81,7 @@ class Trial:
         arrays = subject.traced_arrays(list(map(np.asarray, self.inputs)))
         if checked:
             results = [Result(p, t.dtype, 1) for p, t in zip(self.paths, self.types, strict=True)]
-            truth = ReferenceProgram(subject, results).settle(arrays, elementwise=None)
+            truth = settled(ReferenceProgram(subject, results), arrays, elementwise=None)
             values, doubt = [words[0] for words in truth.references], truth.doubt
         else:
             wide = Widened.reference(words_needed(subject.jaxpr))

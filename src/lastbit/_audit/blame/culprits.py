@@ -12,7 +12,7 @@ from lastbit._engine.backward.observation import GAIN
 from lastbit._engine.blocks import is_input
 from lastbit._engine.dataflow import spread
 from lastbit._interpreter.arithmetic import has_float_dtype
-from lastbit._reference.reference import FIND_A_BASIS
+from lastbit._reference.widening import FIND_A_BASIS
 
 _NEGLIGIBLE = 0.02  # of the error
 _STRONG_GAIN = 32.0

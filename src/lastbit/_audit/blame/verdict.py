@@ -17,8 +17,9 @@ from lastbit._audit.blame.loops import Growth, Solver, is_linear
 from lastbit._audit.blame.replays import contraction, distance_to_go
 from lastbit._engine.backward.slopes import SATURATED
 from lastbit._formats import precision
-from lastbit._reference.reference import FIND_A_BASIS, Truth
+from lastbit._reference.reference import Truth
 from lastbit._reference.target import Gap
+from lastbit._reference.widening import FIND_A_BASIS
 from lastbit._report.report import Output
 
 SHORT = 0.5  # digits short of the working dtype, from which a result may be faulty
