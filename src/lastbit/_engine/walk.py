@@ -23,6 +23,7 @@ from lastbit._interpreter.arithmetic import has_float_dtype
 LONG = 200  # dispatches of a site, which take as long as compiling it into a loop's body
 _HEAVY = 1e7  # the work of a site beside which its dispatch costs nothing
 _WORK_AT_ONCE = 1e9  # between two looks at the deadline
+_WORTH_TWO_BODIES = 2e6  # bytes through a site, from which an unperturbed run gets its own
 _SECONDS_TO_COMPILE = 0.03  # for each site of a body
 UNBOUNDED = np.iinfo(np.int64).max
 
@@ -112,12 +113,12 @@ def is_light(node: Node) -> bool:
     return body.work < _HEAVY * len(body.nodes)
 
 
-def _is_small(node: Node) -> bool:
+def _is_small(node: Node, most: float = 2e7) -> bool:
     """Whether optimizing a loop would take longer than it saves: about a nanosecond a byte."""
     body = node.blocks[-1]
     steps = node.runs * ((node.loop and node.loop.length) or 20 * LONG)
     each = body.work / max(body.size, 1)
-    return each < 8 * SMALL and each * steps < 2e7
+    return each < 8 * SMALL and each * steps < most
 
 
 def compiled(node: Node, fun: Callable[..., Any]) -> Callable[..., Any]:
@@ -285,7 +286,7 @@ class Walk:
     def run_compiled(self, steps: Steps, stop: int, kept: int = 0) -> tuple[Steps, Any]:
         """The loop at `stop` or at its end, and a ring buffer of the `kept` last carries before."""
         self.affords_compiling(steps.node)
-        lanes = self.lanes.for_compiled(_is_small(steps.node))
+        lanes = self.lanes.for_compiled(_is_small(steps.node, _WORTH_TWO_BODIES))
         given = steps.at(np.int64(steps.done), steps.carry)
         run = compiled(steps.node, _stepper(kept))
         (done, carry, stacks), ring = run(steps.stacks, lanes, given, np.int64(stop))
