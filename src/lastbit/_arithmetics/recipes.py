@@ -26,8 +26,8 @@ def _is_replaced(site: Site) -> bool:
 
 
 def recipe_of(site: Site) -> str | None:
-    """The function, if `site` is a step of a recipe that has no replacement."""
-    if _is_replaced(site) or not any(map(has_float_dtype, site.out_avals)):
+    """The function, if `site` is an elementwise step of a recipe that has no replacement."""
+    if not _compat.is_elementwise(site.equation) or not any(map(has_float_dtype, site.out_avals)):
         return None
     found = [_compat.recipe_of(each.equation) for each in (site, *site.callers())]
     return next(filter(None, reversed(found)), None)
@@ -38,13 +38,13 @@ def unreplaced_recipes(jaxpr: Any) -> Iterator[tuple[Site, str]]:
         return not (_is_replaced(site) or is_sampler(site))
 
     for site in sites_of(jaxpr, opens=opens):
-        if _compat.is_elementwise(site.equation) and (function := recipe_of(site)):
+        if function := recipe_of(site):
             yield site, function
 
 
 def warn_of_recipe(call: Call) -> None:
     site = call.site
-    function = recipe_of(site) if _compat.is_elementwise(site.equation) else None
+    function = recipe_of(site)
     if function and function not in call.run.warned:
         call.run.warned.add(function)
         warnings.warn(

@@ -109,7 +109,7 @@ class _Baseline:
 
     def row(self, dtype: np.dtype) -> SweepRow:
         inputs = _rounded(self._inputs, dtype)
-        with jax.enable_x64(dtype == FLOAT64 or any(map(_is_long_integer, inputs))):
+        with jax.enable_x64(dtype == FLOAT64 or any(map(is_long_integer, inputs))):
             value, program = self._caller.call(self._shape, inputs)
             report = program.report(self._name, inputs, value, Options(blame=False))
         errors, correctly_rounded = np.zeros(4), True
@@ -136,7 +136,7 @@ def _is_float(x: Any) -> bool:
     return is_inexact(x.dtype) if hasattr(x, "dtype") else isinstance(x, float | complex)
 
 
-def _is_long_integer(x: Any) -> bool:
+def is_long_integer(x: Any) -> bool:
     """Whether 32 bits cannot hold all of it."""
     dtype = getattr(x, "dtype", np.dtype(int) if type(x) is int else None)
     if dtype not in (np.int64, np.uint64):

@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from lastbit._audit.sweep import float_dtype, round_input
+from lastbit._audit.sweep import float_dtype, is_long_integer, round_input
 from lastbit._cli.errors import InputError, describe
 from lastbit._formats import FLOAT64, is_inexact, real_dtype
 from lastbit._text import printable
@@ -52,9 +52,7 @@ def _needs_x64(array: np.ndarray, floats_too: bool) -> bool:
     """Whether JAX would damage `array` with x64 off. A sweep rounds the floats itself."""
     if is_inexact(array.dtype):
         return floats_too and real_dtype(array.dtype) == FLOAT64
-    if array.dtype.itemsize < 8:
-        return False
-    return not np.array_equal(array, array.astype(f"{array.dtype.kind}4"))
+    return is_long_integer(array)
 
 
 def _load_arguments(fun: Callable[..., Any], paths: Sequence[str], dtype: np.dtype | None) -> Call:

@@ -10,7 +10,6 @@ from fractions import Fraction
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-import mpmath
 import numpy as np
 from jax.extend.core import Literal
 
@@ -18,24 +17,16 @@ from lastbit import _compat
 from lastbit._formats import FLOAT64, is_complex, is_inexact, real_dtype
 from lastbit._interpreter.sites import Site
 from lastbit._words import Format, Words
-from lastbit._words.exact import split_number
+from lastbit._words.exact import mp, split_number, to_fraction
 
-_mp = mpmath.MPContext()
-_mp.prec = 320
-
-
-def _fraction(value: Any) -> Fraction:
-    return Fraction(int(_mp.ldexp(value, 300)), 2**300)
-
-
-_PI, _LN2, _ROOT = _mp.pi, _mp.ln2, _mp.sqrt
-_OF_INLINED_FUNCTIONS = [*map(_fraction, (1 / _mp.ln10, _PI / 180, 180 / _PI)), Fraction(1, 3)]
+_PI, _LN2, _ROOT = mp.pi, mp.ln2, mp.sqrt
+_OF_INLINED_FUNCTIONS = [*map(to_fraction, (1 / mp.ln10, _PI / 180, 180 / _PI)), Fraction(1, 3)]
 ONE_OVER_LN10 = _OF_INLINED_FUNCTIONS[0]
 _IRRATIONALS = (
-    _PI, 2 * _PI, 4 * _PI, _PI / 2, 1 / _PI, _PI**2, 2 * _PI * _mp.e, _PI / _LN2, _LN2, 1 / _LN2,
+    _PI, 2 * _PI, 4 * _PI, _PI / 2, 1 / _PI, _PI**2, 2 * _PI * mp.e, _PI / _LN2, _LN2, 1 / _LN2,
     _ROOT(2), _ROOT(0.5), _ROOT(2 / _PI), 2 / _ROOT(_PI), _ROOT(_PI) / 2, _ROOT(_PI),
-    1 / _ROOT(_PI), _ROOT(2 * _PI), 1 / _ROOT(2 * _PI), _ROOT(_PI / 2), _mp.log(2 * _PI),
-    _mp.log(2 * _PI) / 2, _mp.log(_PI), _mp.euler,
+    1 / _ROOT(_PI), _ROOT(2 * _PI), 1 / _ROOT(2 * _PI), _ROOT(_PI / 2), mp.log(2 * _PI),
+    mp.log(2 * _PI) / 2, mp.log(_PI), mp.euler,
 )  # fmt: skip
 _DECIMALS = (
     "0.044715",  # gelu
@@ -44,10 +35,10 @@ _DECIMALS = (
     *("0.42", "0.08", "0.54", "0.46"),  # the windows
     "1/6",
 )
-_CONSTANTS = [*_OF_INLINED_FUNCTIONS, *map(_fraction, _IRRATIONALS), *map(Fraction, _DECIMALS)]
+_CONSTANTS = [*_OF_INLINED_FUNCTIONS, *map(to_fraction, _IRRATIONALS), *map(Fraction, _DECIMALS)]
 _IN_16_BITS = [
     *_OF_INLINED_FUNCTIONS,
-    *map(_fraction, (_PI, 2 * _PI, _PI / 2, 1 / _PI, _LN2, 1 / _LN2, 2 / _ROOT(_PI))),
+    *map(to_fraction, (_PI, 2 * _PI, _PI / 2, 1 / _PI, _LN2, 1 / _LN2, 2 / _ROOT(_PI))),
 ]
 _READ_PARAMETERS = frozenset({"sub", "square", "lgamma", "pow"})
 
@@ -106,7 +97,7 @@ def _recognized(x: float, dtype: np.dtype, author: _compat.Author) -> Fraction |
         known = _IN_16_BITS
     if author is _compat.Author.SCALES and dtype.itemsize >= 4 and 2.0**-12 < abs(x) < 2.0**12:
         count = round(x ** math.copysign(2, abs(x) - 1))  # as in attention's 1 / sqrt(count)
-        root = _fraction(_ROOT(count))
+        root = to_fraction(_ROOT(count))
         known = known if root.denominator == 1 else [*known, root, 1 / root]
     # JAX computes its constants in float64, which may miss the nearest by a little.
     slack = 2 * math.ulp(x) if dtype == FLOAT64 else 0

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from lastbit._arithmetics.extended import MOST_WORDS
 from lastbit._arithmetics.perturbed import AMPLITUDE
 from lastbit._engine.arrays import BLOCK, by_blocks
 from lastbit._formats import FLOAT64, is_inexact, precision, real_dtype
 from lastbit._reference.leaves import distance, reference_terms, sizes_of
 
-MOST_WORDS = 4
 # The perturbed run moves some 2,400 times as far as rounding does; this leaves a margin of 5.
 EXAGGERATION = AMPLITUDE / 8
 _SPARE_BITS = 4  # by which the reference must outdo the result's dtype, in its largest element

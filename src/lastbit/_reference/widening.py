@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from lastbit._arithmetics.extended import MOST_WORDS
 from lastbit._arithmetics.perturbed import Cause
 from lastbit._arithmetics.range_edges import MAY_FAIL
 from lastbit._engine.deadline import OutOfTime
@@ -17,7 +18,6 @@ from lastbit._engine.replay import PERTURBED, UNPERTURBED, Replay, perturbation
 from lastbit._engine.walk import LONG
 from lastbit._interpreter.errors import UnsupportedPrimitiveError
 from lastbit._reference import doubts
-from lastbit._reference.movement import MOST_WORDS
 from lastbit._reference.reference import Call, ReferenceProgram, Truth
 
 FIND_A_BASIS = frozenset({"eig", "eigh", "svd"})

@@ -7,6 +7,7 @@ from fractions import Fraction
 from typing import Any
 
 import jax.numpy as jnp
+import mpmath
 import numpy as np
 
 from lastbit._words.container import Format, Words
@@ -15,6 +16,14 @@ Number = Fraction | float  # a float only for infinities, NaNs and zeros, which 
 
 # More digits than any tie between float64 words has; ROUND_05UP keeps a trace of the rest.
 _LONG_DECIMALS = decimal.Context(prec=1500, rounding=decimal.ROUND_05UP)
+
+mp = mpmath.MPContext()  # for constants and tables; the caller's own precision is left alone
+mp.prec = 320
+
+
+def to_fraction(value: Any) -> Fraction:
+    """One of mpmath's numbers, to 300 binary places."""
+    return Fraction(int(mp.ldexp(value, 300)), 1 << 300)
 
 
 def to_number(value: Any) -> Number:

@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterable
 from fractions import Fraction
 from typing import Any
 
-import mpmath
 import numpy as np
 from jax import Array, lax
 from jax import numpy as jnp
 
 from lastbit._words.container import Words
+from lastbit._words.exact import mp, to_fraction
 
 EXP_STEPS = 1024  # to a doubling
 LOG_STEPS = 1024  # to a unit of 1/x
@@ -19,21 +19,14 @@ SINE_STEPS = 512  # to half a turn
 ARCTANGENT_STEPS = 256  # to a unit of slope
 DIGIT_BITS = 24  # sixteen products of two digits add up exactly in float64
 
-_mp = mpmath.MPContext()  # the caller's own precision is left alone
-_mp.prec = 320
-
-
-def _fraction(value: Any) -> Fraction:
-    return Fraction(int(_mp.ldexp(value, 300)), 1 << 300)
-
 
 def _on_grid(value: Any, bits: int) -> float:
-    return float(_mp.ldexp(_mp.nint(_mp.ldexp(value, bits)), -bits))
+    return float(mp.ldexp(mp.nint(mp.ldexp(value, bits)), -bits))
 
 
-PI, LN2, LN10 = _fraction(_mp.pi), _fraction(_mp.ln2), _fraction(_mp.ln10)
-LN2_FOR_EXP = _on_grid(_mp.ln2, 32)  # exact times any number of steps in range
-LN2_FOR_LOG = _on_grid(_mp.ln2, 42)  # exact times any exponent
+PI, LN2 = to_fraction(mp.pi), to_fraction(mp.ln2)
+LN2_FOR_EXP = _on_grid(mp.ln2, 32)  # exact times any number of steps in range
+LN2_FOR_LOG = _on_grid(mp.ln2, 42)  # exact times any exponent
 
 
 def _in_words(values: Iterable[Any]) -> np.ndarray:
@@ -48,14 +41,14 @@ def _in_words(values: Iterable[Any]) -> np.ndarray:
 @functools.cache
 def powers_of_two(less: int) -> np.ndarray:
     """2**(j / EXP_STEPS - 1/2) - less."""
-    exponents = (_mp.mpf(j) / EXP_STEPS - 0.5 for j in range(EXP_STEPS))
-    return _in_words(_mp.power(2, exponent) - less for exponent in exponents)
+    exponents = (mp.mpf(j) / EXP_STEPS - 0.5 for j in range(EXP_STEPS))
+    return _in_words(mp.power(2, exponent) - less for exponent in exponents)
 
 
 @functools.cache
 def logarithms() -> tuple[np.ndarray, np.ndarray]:
     """-log((LOG_FIRST + j) / LOG_STEPS), as a float on the grid of LN2_FOR_LOG and the rest."""
-    values = [-_mp.log(_mp.mpf(j) / LOG_STEPS) for j in range(LOG_FIRST, 2 * LOG_FIRST + 12)]
+    values = [-mp.log(mp.mpf(j) / LOG_STEPS) for j in range(LOG_FIRST, 2 * LOG_FIRST + 12)]
     heads = [_on_grid(value, 42) for value in values]
     return np.array(heads), _in_words(v - head for v, head in zip(values, heads, strict=True))
 
@@ -63,24 +56,24 @@ def logarithms() -> tuple[np.ndarray, np.ndarray]:
 @functools.cache
 def sines() -> np.ndarray:
     """sin(j·pi / SINE_STEPS), over a whole turn."""
-    half = _in_words(_mp.sinpi(_mp.mpf(j) / SINE_STEPS) for j in range(SINE_STEPS))
+    half = _in_words(mp.sinpi(mp.mpf(j) / SINE_STEPS) for j in range(SINE_STEPS))
     return np.concatenate([half, -half], axis=1)
 
 
 @functools.cache
 def arctangents(in_half_turns: bool) -> np.ndarray:
     """atan(j / ARCTANGENT_STEPS), pi/2 less that, pi less it, and pi/2 more, end to end."""
-    angles = [_mp.atan(_mp.mpf(j) / ARCTANGENT_STEPS) for j in range(ARCTANGENT_STEPS + 1)]
+    angles = [mp.atan(mp.mpf(j) / ARCTANGENT_STEPS) for j in range(ARCTANGENT_STEPS + 1)]
     octants = ((0, 1), (0.5, -1), (1, -1), (0.5, 1))
-    turns = [start + sign * angle / _mp.pi for start, sign in octants for angle in angles]
-    return _in_words(turns if in_half_turns else (turn * _mp.pi for turn in turns))
+    turns = [start + sign * angle / mp.pi for start, sign in octants for angle in angles]
+    return _in_words(turns if in_half_turns else (turn * mp.pi for turn in turns))
 
 
 @functools.cache
 def inverse_step_digits(count: int) -> np.ndarray:
     """The first `count` digits of SINE_STEPS / pi; only the first is before the point."""
-    with _mp.workprec(DIGIT_BITS * (count + 2)):
-        whole = int(_mp.ldexp(SINE_STEPS / _mp.pi, DIGIT_BITS * (count - 1)))
+    with mp.workprec(DIGIT_BITS * (count + 2)):
+        whole = int(mp.ldexp(SINE_STEPS / mp.pi, DIGIT_BITS * (count - 1)))
     places = range(DIGIT_BITS * (count - 1), -1, -DIGIT_BITS)
     return np.array([(whole >> place) % (1 << DIGIT_BITS) for place in places], np.float64)
 

@@ -7,28 +7,21 @@ import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from fractions import Fraction
 from typing import Any
 
-import mpmath
 import numpy as np
 
-_mp = mpmath.MPContext()
-_mp.prec = 320
+from lastbit._words.exact import mp, to_fraction
 
 ERFCX_PIECES = 33  # centred on 0, 1/2, ... 16; then the asymptotic series, then erf's own
 LARGEST_FACTORIAL = 1024
 
 
-def _fraction(value: Any) -> Fraction:
-    return Fraction(int(_mp.ldexp(value, 300)), 2**300)
-
-
-PI = _fraction(_mp.pi)
-LN2 = _fraction(_mp.ln2)
-SQRT_2 = _fraction(_mp.sqrt(2))
-SQRT_PI = _fraction(_mp.sqrt(_mp.pi))
-LN_SQRT_2PI = _fraction(_mp.log(2 * _mp.pi) / 2)
+PI = to_fraction(mp.pi)
+LN2 = to_fraction(mp.ln2)
+SQRT_2 = to_fraction(mp.sqrt(2))
+SQRT_PI = to_fraction(mp.sqrt(mp.pi))
+LN_SQRT_2PI = to_fraction(mp.log(2 * mp.pi) / 2)
 
 
 def target_bits(count: int) -> int:
@@ -52,7 +45,7 @@ def bessel_unit(count: int) -> float:
 
 
 def _words(value: Any, count: int) -> list[float]:
-    words, rest = [], _mp.mpf(value)
+    words, rest = [], mp.mpf(value)
     for _ in range(count):
         words.append(float(rest))
         rest -= words[-1]
@@ -78,7 +71,7 @@ def _table(pieces: Sequence[tuple[Iterable[Any], float]], count: int) -> np.ndar
 
 def _erfcx_taylor(centre: Any) -> Iterator[Any]:
     """From the equation y' = 2xy - 2/√π."""
-    before, current = -1 / _mp.sqrt(_mp.pi), _mp.exp(centre**2) * _mp.erfc(centre)
+    before, current = -1 / mp.sqrt(mp.pi), mp.exp(centre**2) * mp.erfc(centre)
     for n in itertools.count(1):
         yield current
         before, current = current, 2 * (centre * current + before) / n
@@ -86,7 +79,7 @@ def _erfcx_taylor(centre: Any) -> Iterator[Any]:
 
 def _erfcx_asymptotic() -> Iterator[Any]:
     """x erfcx(x), in 1/x²."""
-    term = 1 / _mp.sqrt(_mp.pi)
+    term = 1 / mp.sqrt(mp.pi)
     for n in itertools.count():
         yield term
         term *= -(n + 0.5)
@@ -98,13 +91,13 @@ def erfcx(count: int, slope: bool) -> np.ndarray:
 
     With `slope`: erfcx' about each centre, and x² erfcx'(x) in 1/x².
     """
-    near = [_erfcx_taylor(_mp.mpf(i) / 2) for i in range(ERFCX_PIECES)]
+    near = [_erfcx_taylor(mp.mpf(i) / 2) for i in range(ERFCX_PIECES)]
     others: list[tuple[Iterable[Any], float]]
     if slope:
         near = [(n * c for n, c in enumerate(series) if n) for series in near]
         others = [((2 * c for c in itertools.islice(_erfcx_asymptotic(), 1, None)), 1 / 256)]
     else:
-        first = 2 / _mp.sqrt(_mp.pi)
+        first = 2 / mp.sqrt(mp.pi)
         erf = (first * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in itertools.count())
         others = [(_erfcx_asymptotic(), 1 / 256), (erf, 0.25)]
     return _table([*((series, 0.25) for series in near), *others], count)
@@ -112,24 +105,24 @@ def erfcx(count: int, slope: bool) -> np.ndarray:
 
 def _reciprocal_gamma() -> Iterator[Any]:
     """(1/Γ(1 + t) - 1)/t, from its logarithmic derivative γ - ζ(2)t + ζ(3)t² - ..."""
-    slopes, known = [+_mp.euler], [_mp.one]
+    slopes, known = [+mp.euler], [mp.one]
     for n in itertools.count(1):
-        known.append(_mp.fdot(slopes, known[::-1]) / n)
-        slopes.append((-1) ** n * _mp.zeta(n + 1))
+        known.append(mp.fdot(slopes, known[::-1]) / n)
+        slopes.append((-1) ** n * mp.zeta(n + 1))
         yield known[-1]
 
 
 @functools.cache
 def gamma(count: int) -> np.ndarray:
     """(1/Γ(1 + t) - 1)/t for |t| <= 1/2, and x times Stirling's remainder, in 1/x²."""
-    stirling = (_mp.bernoulli(n) / (n * (n - 1)) for n in itertools.count(2, 2))
+    stirling = (mp.bernoulli(n) / (n * (n - 1)) for n in itertools.count(2, 2))
     return _table([(_reciprocal_gamma(), 0.5), (stirling, stirling_start(count) ** -2)], count)
 
 
 @functools.cache
 def digamma(count: int) -> np.ndarray:
     """x²(log x - 1/2x - ψ(x)) in 1/x², from twice Stirling's start."""
-    series = (_mp.bernoulli(n) / n for n in itertools.count(2, 2))
+    series = (mp.bernoulli(n) / n for n in itertools.count(2, 2))
     return _table([(series, (2 * stirling_start(count)) ** -2)], count)
 
 
@@ -137,36 +130,36 @@ def digamma(count: int) -> np.ndarray:
 def euler_maclaurin(count: int) -> np.ndarray:
     """B(n)/n! times 2**n for even n, last first: shape (terms, words)."""
     orders = range(30 * count, 0, -2)
-    return np.array([_words(_mp.bernoulli(n) * 2**n / math.factorial(n), count) for n in orders])
+    return np.array([_words(mp.bernoulli(n) * 2**n / math.factorial(n), count) for n in orders])
 
 
 @functools.cache
 def atanh(count: int) -> np.ndarray:
     """(atanh(v)/v - 1)/v² in v², for |v| <= 1/2."""
-    return _table([((_mp.one / n for n in itertools.count(3, 2)), 0.25)], count)
+    return _table([((mp.one / n for n in itertools.count(3, 2)), 0.25)], count)
 
 
 @functools.cache
 def factorials(count: int) -> tuple[np.ndarray, np.ndarray]:
     """The significands and the exponents of 0!, 1!, ..."""
     values = itertools.accumulate(range(1, LARGEST_FACTORIAL + 1), int.__mul__, initial=1)
-    split = [_mp.frexp(value) for value in values]
+    split = [mp.frexp(value) for value in values]
     return np.array([_words(m, count) for m, _ in split]), np.array([e for _, e in split])
 
 
 @functools.cache
 def bessel(count: int, order: int) -> np.ndarray:
     """With z = x/unit: I(x)/x**order in z², and √x exp(-x) I(x) in 1/z."""
-    unit = _mp.mpf(bessel_unit(count))
+    unit = mp.mpf(bessel_unit(count))
 
     def ascending() -> Iterator[Any]:
-        term = _mp.one / 2**order
+        term = mp.one / 2**order
         for k in itertools.count(1):
             yield term
             term *= unit**2 / (4 * k * (k + order))
 
     def hankel() -> Iterator[Any]:
-        term = 1 / _mp.sqrt(2 * _mp.pi)
+        term = 1 / mp.sqrt(2 * mp.pi)
         for k in itertools.count(1):
             yield term
             term *= ((2 * k - 1) ** 2 - 4 * order) / (8 * k * unit)
