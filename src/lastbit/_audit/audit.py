@@ -9,6 +9,7 @@ from typing import Any, ParamSpec
 
 from lastbit._audit import memory
 from lastbit._audit.calls import caller_for, require_concrete, title_of
+from lastbit._audit.paths import argument_names
 from lastbit._audit.program import Options
 from lastbit._audit.report import Report
 from lastbit._engine.deadline import Deadline
@@ -69,6 +70,7 @@ def audit(
         require_concrete(inputs)
         deadline = Deadline(seconds, is_shared=any(map(spans_processes, inputs)))
         value, program = caller.picking(outputs).call(shape, inputs, max_bytes)
-        return replace(program.report(title, inputs, value, options, deadline), args=args)
+        names = functools.partial(argument_names, fun, shape)
+        return replace(program.report(title, inputs, value, options, deadline, names), args=args)
 
     return audited

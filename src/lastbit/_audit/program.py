@@ -5,7 +5,7 @@ import functools
 import math
 import threading
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,6 +18,7 @@ from lastbit._audit import memory
 from lastbit._audit.blame.attribution import ShadowRun
 from lastbit._audit.blame.examiner import Examiner, Measured
 from lastbit._audit.limits import limits_of
+from lastbit._audit.paths import leaf_paths
 from lastbit._audit.report import Report
 from lastbit._engine.arrays import is_for_host
 from lastbit._engine.deadline import Deadline, OutOfTime
@@ -71,13 +72,13 @@ class Program:
     def __init__(self, jaxpr: Any, value: Any) -> None:
         if uses_refs(jaxpr):
             raise TypeError("Cannot audit a function that uses a mutable jax.Ref: it runs twice.")
-        leaves, _ = jax.tree.flatten_with_path(value, is_leaf=_is_multiword)
+        leaves = results_of(value)
         self._results = [
-            Result(jax.tree_util.keystr(keys), x.dtype, x._format.count if _is_multiword(x) else 1)
-            for keys, x in leaves
+            Result(path, x.dtype, x._format.count if _is_multiword(x) else 1)
+            for path, x in zip(leaf_paths(value, _is_multiword), leaves, strict=True)
         ]
         if any(result.words > 1 for result in self._results):
-            jaxpr = _returning_words(jaxpr, jax.tree.structure([x for _, x in leaves]))
+            jaxpr = _returning_words(jaxpr, jax.tree.structure(leaves))
         memory.prepare()
         self.subject = Subject(jaxpr)
         self._reference = ReferenceProgram(self.subject, self._results)
@@ -136,9 +137,11 @@ class Program:
         value: Any,
         options: Options,
         deadline: Deadline | None = None,
+        names: Callable[[], Sequence[str]] | None = None,
     ) -> Report:
         """The audit of the call that took the flat `inputs` and returned `value`.
 
+        The inputs are as the user gave them, before JAX narrowed any, and `names` gives theirs.
         The caller has asked `require_memory`.
         """
         results, tree = jax.tree.flatten(value, is_leaf=_is_multiword)
