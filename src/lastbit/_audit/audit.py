@@ -9,12 +9,13 @@ from typing import Any, ParamSpec
 
 from lastbit._audit import memory
 from lastbit._audit.calls import caller_for, require_concrete, title_of
-from lastbit._audit.paths import argument_names
+from lastbit._audit.paths import Labelled, argument_names, by_parameter, marked_names, markers
 from lastbit._audit.program import Options
 from lastbit._audit.report import Report
+from lastbit._audit.state import ObjectShape, split_call
 from lastbit._engine.deadline import Deadline
 from lastbit._engine.shards import spans_processes
-from lastbit._interpreter.arguments import ArgumentSplitter
+from lastbit._interpreter.arguments import ArgumentSplitter, CallShape
 from lastbit._reference.metrics import metric_of, require_picker
 
 P = ParamSpec("P")
@@ -41,6 +42,8 @@ def audit(
 
     The result of `jax.jit(fun)` is compared with the reference: the same program on
     the same input values, run in float64 or wider, until its own rounding does not matter.
+    The floats that `fun` changes in a flax nnx argument are judged too, unless `metric` or
+    `outputs` is given. The argument itself stays as it is.
 
     Args:
         fun: a function that `jax.jit` accepts.
@@ -60,17 +63,38 @@ def audit(
     require_number(seconds, "seconds")
     require_picker(outputs)
     options = Options(elementwise, blame, max_bytes, metric_of(metric))
-    splitter = ArgumentSplitter(fun, static_argnums, static_argnames)
+    statics = _listed(static_argnums), _listed(static_argnames)
+    ArgumentSplitter(fun, *statics)  # refuses wrong ones now, and not at the first call
     caller = caller_for(fun)
+    # A metric is of what the function returns, so the state is left out.
+    picker = outputs or (_returned if metric else None)
     title = title_of(fun)
 
     @functools.wraps(fun, updated=())
     def audited(*args: P.args, **kwargs: P.kwargs) -> Report:
-        shape, inputs = splitter.split(args, kwargs)
+        shape, inputs = split_call(fun, statics, args, kwargs)
         require_concrete(inputs)
         deadline = Deadline(seconds, is_shared=any(map(spans_processes, inputs)))
-        value, program = caller.picking(outputs).call(shape, inputs, max_bytes)
-        names = functools.partial(argument_names, fun, shape)
-        return replace(program.report(title, inputs, value, options, deadline, names), args=args)
+        part = picker if isinstance(shape, ObjectShape) else outputs
+        value, program = caller.picking(part).call(shape, inputs, max_bytes)
+        names = functools.partial(_names, fun, shape, len(inputs))
+        report = program.report(title, inputs, value, options, deadline, names)
+        value, accurate = _returned(report.value), _returned(report.accurate)
+        local = report._local and (_returned(report._local[0]), _returned(report._local[1]))
+        return replace(report, value=value, accurate=accurate, _local=local, args=args)
 
     return audited
+
+
+def _listed(option: Any) -> Any:
+    return tuple(option) if isinstance(option, Iterable) and not isinstance(option, str) else option
+
+
+def _returned(result: Any) -> Any:
+    return result.parts[0] if isinstance(result, Labelled) else result
+
+
+def _names(fun: Callable[..., Any], shape: CallShape, count: int) -> list[str]:
+    if isinstance(shape, ObjectShape):
+        return marked_names(by_parameter(fun, *shape.merge(markers(count))), count)
+    return argument_names(fun, shape)

@@ -7,7 +7,9 @@ from typing import Any
 import jax
 
 from lastbit import _compat
+from lastbit._audit.paths import Labelled
 from lastbit._audit.program import Program, Programs
+from lastbit._audit.state import ObjectShape, filled, only_changed, selected
 from lastbit._interpreter.arguments import CallShape, per_function
 from lastbit._reference.metrics import picked
 
@@ -19,7 +21,11 @@ class Caller:
         self, get_fun: Callable[[], Callable[..., Any]], get_outputs: Any = lambda: None
     ) -> None:
         def flat(shape: CallShape, *inputs: Any) -> Any:
-            result = picked(get_outputs(), shape.flat(_compat.nestable(get_fun()))(*inputs))
+            fun = _compat.nestable(get_fun())
+            if isinstance(shape, ObjectShape) and get_outputs() is None:
+                result: Any = shape.with_state(fun, inputs)
+            else:
+                result = picked(get_outputs(), shape.flat(fun)(*inputs))
             # An equinox model has such leaves, and `jax.jit` cannot return them.
             return jax.tree.map(lambda x: None if callable(x) or isinstance(x, str) else x, result)
 
@@ -36,21 +42,33 @@ class Caller:
     def call(
         self, shape: CallShape, inputs: Sequence[Any], max_bytes: float | None = None
     ) -> tuple[Any, Program]:
-        """The function's result, and the program that computed it."""
+        """The function's result, and the program that computed it.
+
+        The result is `Labelled` if the function changes the state of an `ObjectShape`.
+        """
         require_concrete(inputs)
-        program = self.program(shape, inputs)
+        program, indices = self._traced(shape, inputs)
         program.require_memory(max_bytes)
         with _compat.tracing_literals():
             value = self._jitted(shape, *inputs)
         require_concrete(jax.tree.leaves(value))
-        return value, program
+        return (value if indices is None else filled(indices, jax.tree.leaves(value))), program
 
     def program(self, shape: CallShape, inputs: Sequence[Any]) -> Program:
         """The program for `inputs`, without running the function."""
+        return self._traced(shape, inputs)[0]
+
+    def _traced(self, shape: CallShape, inputs: Sequence[Any]) -> tuple[Program, Any]:
+        """Also the indices of the outputs to judge, or None for all."""
         with _compat.tracing_literals():
             traced = self._jitted.trace(shape, *inputs)
         require_concrete(traced.jaxpr.consts)
-        return self._programs.get(traced.jaxpr, traced.out_info)
+        if not isinstance(traced.out_info, Labelled):
+            return self._programs.get(traced.jaxpr, traced.out_info), None
+        outputs, tree = jax.tree.flatten(traced.out_info)
+        indices = only_changed(traced.jaxpr, tree.unflatten(range(len(outputs))))
+        program = self._programs.get(selected(traced.jaxpr, indices), filled(indices, outputs))
+        return program, indices
 
 
 caller_for = per_function(Caller)

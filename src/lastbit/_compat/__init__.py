@@ -5,6 +5,7 @@ from lastbit._compat.versions import missing_names as missing_names
 from lastbit._compat.versions import unsupported_jax as unsupported_jax
 
 try:
+    from lastbit._compat.calls import *
     from lastbit._compat.functions import *
     from lastbit._compat.literals import *
     from lastbit._compat.lowering import *
