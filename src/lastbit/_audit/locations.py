@@ -32,8 +32,10 @@ def location_of(frame: Any) -> Location:
     )
 
 
-def locate(site: Site) -> Location:
+def locate(site: Site | None) -> Location:
     """A transformed function that no line of the user's calls is placed at its own first line."""
+    if site is None:
+        return _UNKNOWN
     frame = site.user_frame() or next(filter(None, map(Site.user_frame, site.inner_sites())), None)
     return location_of(frame) if frame else _UNKNOWN
 

@@ -17,7 +17,10 @@ from jax.extend.core import jaxpr_as_fun
 from lastbit._audit import memory
 from lastbit._audit.blame.attribution import ShadowRun
 from lastbit._audit.blame.examiner import Examiner, Measured
+from lastbit._audit.faults.inquiry import Arguments, Inquiry
+from lastbit._audit.faults.search import Search
 from lastbit._audit.limits import limits_of
+from lastbit._audit.locations import sources_of
 from lastbit._audit.paths import leaf_paths
 from lastbit._audit.report import Report
 from lastbit._engine.arrays import is_for_host
@@ -130,6 +133,23 @@ class Program:
         most_words = memory.limit_of(options.max_bytes) / max(self._bytes_per_word, 1)
         return measured(Widening(reference, call).run(truth, most_words))
 
+    def _diagnose(
+        self,
+        measured: Measured,
+        arguments: Arguments,
+        blame: bool,
+        deadline: Deadline,
+        step: Callable[[str, float], None],
+    ) -> dict[str, Any]:
+        with wide_context():
+            step("looking for NaNs, wraps and narrowed arguments", 0.25)
+            case = self._examiner.whole_case(measured, deadline)
+            search = Search(Inquiry(case, measured.truth, arguments))
+            fields = self._examiner.examine(measured, deadline, step) if blame else {}
+            fields = search.fields(fields, blame)
+        items = (item for name in ("findings", "tensors", "loops") for item in fields.get(name, ()))
+        return fields | {"sources": sources_of(item.location for item in items)}
+
     def report(
         self,
         name: str,
@@ -177,11 +197,14 @@ class Program:
                 ),
                 _differing=tuple(self._results[i].path for i in measured.differing),
             )
-            if options.blame:
-                digits = phrases.brief_digits(report)
-                fields |= self._examiner.examine(
-                    measured, call.deadline, lambda doing, done: step(f"{digits}; {doing}", done)
-                )
+            digits = phrases.brief_digits(report)
+            fields |= self._diagnose(
+                measured,
+                Arguments(inputs, names),
+                options.blame,
+                call.deadline,
+                lambda doing, done: step(f"{digits}; {doing}", done),
+            )
         if self._reference.is_huge:
             memory.release()
         accurate = jax.tree.unflatten(tree, list(map(rounded_like, results, truth.references)))

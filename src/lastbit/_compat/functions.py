@@ -8,6 +8,7 @@ import enum
 import inspect
 import itertools
 import os
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -77,6 +78,13 @@ _RECIPES = frozenset(
 _FITTED_FILES = {"tpu/linalg/qdwh.py": "qdwh"}  # the default method of polar
 if jax.__version_info__ >= (0, 12):
     _FITTED_FILES["scipy/stats/truncnorm.py"] = "truncnorm"
+_ROUNDINGS = frozenset({"ceil", "fix", "floor", "rint", "round", "trunc"})
+_KEEP_BOOKS = tuple(
+    """
+    lax/control_flow/ lax/linalg.py lax/slicing.py numpy/indexing.py numpy/linalg.py random/
+    scipy/linalg.py scipy/sparse/
+    """.split()
+)
 # JAX's own frames that say nothing of what was computed.
 _PLUMBING = tuple(
     """
@@ -140,8 +148,7 @@ def calls_a_sampler(equation: Equation) -> bool:
 def _own_frames(equation: Equation) -> list[Any]:
     """JAX's frames between the user's code and `equation`, innermost first."""
     traceback = equation.source_info.traceback
-    frames = traceback.frames if traceback else []
-    return list(itertools.takewhile(lambda frame: frame.file_name.startswith(_JAX), frames))
+    return _own_of(traceback.frames if traceback else [])
 
 
 def _callers(equation: Equation) -> list[str]:
@@ -197,6 +204,34 @@ def is_plumbing(frame: Any) -> bool:
 
 def is_in_a_reduction(frame: Any) -> bool:
     return _within_jax(frame.file_name) == "numpy/reductions.py"
+
+
+def _own_of(frames: Iterable[Any]) -> list[Any]:
+    return list(itertools.takewhile(lambda frame: frame.file_name.startswith(_JAX), frames))
+
+
+def keeps_books(frames: Iterable[Any]) -> bool:
+    """Whether an equation with these frames works on JAX's own indices, pivots or counters."""
+    return any(_within_jax(frame.file_name).startswith(_KEEP_BOOKS) for frame in _own_of(frames))
+
+
+def is_in_scipy(frames: Iterable[Any]) -> bool:
+    return any("scipy/" in _within_jax(frame.file_name) for frame in _own_of(frames))
+
+
+def is_in_a_formula(equations: Iterable[Equation]) -> bool:
+    """Whether an equation and its callers are a step of one of JAX's functions, but a rounding."""
+    for equation in equations:
+        names = [frame.function_name for frame in _own_frames(equation) if not is_plumbing(frame)]
+        names += [equation.params["name"]] if is_library_call(equation) else []
+        if not _ROUNDINGS.issuperset(name.strip("_") for name in names):
+            return True
+    return False
+
+
+def is_in_a_division(frames: Iterable[Any]) -> bool:
+    """JAX takes a remainder to round a quotient down."""
+    return any(frame.function_name == "floor_divide" for frame in _own_of(frames))
 
 
 def transform_of(fun: Any) -> str | None:

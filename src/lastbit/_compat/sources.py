@@ -23,6 +23,10 @@ def is_backward(equation: Equation, inherited: bool) -> bool:
     return "rematted_computation" not in stack and ("transpose(" in stack or inherited)
 
 
+def is_differentiated(equation: Equation) -> bool:
+    return "jvp(" in str(equation.source_info.name_stack)
+
+
 def scope_names(equation: Equation) -> list[str]:
     stack = equation.source_info.name_stack.stack
     return [entry.name for entry in stack if isinstance(entry, source_info_util.Scope)]

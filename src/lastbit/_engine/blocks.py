@@ -50,10 +50,12 @@ class Node:
     outputs: list[int]
     runs: int  # an estimate, for one walk
     number: int = -1  # of the site, if it can compute
+    index: int = -1  # among all the graph's nodes
     loop: Loop | None = None
     branches: Sequence["Block"] = ()
     dead: Sequence[int] = ()  # the slots that nothing reads afterwards
     sources: list[frozenset[int]] = field(default_factory=list)  # the sites that made each operand
+    makers: list["Node | None"] = field(default_factory=list)  # of each operand, in its own block
 
     @property
     def site(self) -> Site:
@@ -139,6 +141,9 @@ class Block:
                 read.update(node.inputs)
                 live.append(node)
         self.nodes = live[::-1]
+        made = {slot: node for node in self.nodes for slot in node.outputs}
+        for node in self.nodes:
+            node.makers = list(map(made.get, node.inputs))
         self.schedule, read = plan(self.nodes, outputs) if plan else self.nodes, set(outputs)
         for node in reversed(self.schedule):
             node.dead = list({*node.inputs, *node.outputs} - read)

@@ -17,8 +17,9 @@ class Dataflow:
         self.tests: dict[Node, Sites] = {}  # the sites that decide whether each while loop goes on
         self.states: Sites = _NONE  # the sites whose results a loop carries
         given = [frozenset([-1 - i]) for i in range(inputs)]
-        self.arguments: list[Sites] = [_NONE] * len(graph.nodes)  # that each site reads itself
+        self.given: list[list[Sites]] = [[] for _ in graph.nodes]  # the arguments in each operand
         self.outputs = list(map(_made, self._follow(graph.block, given)))
+        self.arguments = [_NONE.union(*each) for each in self.given]
         self.readers: list[set[int]] = [set() for _ in graph.nodes]
         for site in range(len(graph.nodes)):
             for source in self.sources(site):
@@ -31,7 +32,7 @@ class Dataflow:
             node.sources[:] = map(_made, given)  # in place, since its tiles share the list
             if node.number >= 0:
                 self.operands[node.number] = node.sources
-                self.arguments[node.number] = frozenset(-1 - i for s in given for i in s if i < 0)
+                self.given[node.number] = [frozenset(-1 - i for i in s if i < 0) for s in given]
             for slot, sites in zip(node.outputs, self._through(node, given), strict=True):
                 slots[slot] = sites
         return [slots[slot] for slot in block.outputs]

@@ -82,14 +82,15 @@ class Graph:
         self.nodes: list[Node] = []
         self.block = self._block(len(jaxpr.in_avals), 1, None, self._body(jaxpr, None))
         runs: Counter[object] = Counter()
-        for node in self.block.every_node():
+        self.all_nodes = list(self.block.every_node())
+        for node in self.all_nodes:
             runs[node.kernel.token] += node.runs
-        for node in self.block.every_node():
-            node.kernel.runs = runs[node.kernel.token]
+        for index, node in enumerate(self.all_nodes):
+            node.index, node.kernel.runs = index, runs[node.kernel.token]
         # Whether a policy or a plan may hold a value wider than its dtype.
         self.mixes = any(s.name == TRANSFORMED for n in self.nodes for s in n.site.callers())
         self.work = sum(node.runs * work(node.site, once=True) for node in self.nodes)
-        self.has_loops = any(node.loop for node in self.block.every_node())
+        self.has_loops = any(node.loop for node in self.all_nodes)
         self.decides = not all(all(node.floats) for node in self.nodes)  # anything, by a float
 
     def spread_like(self, arrays: Sequence[Any]) -> None:
@@ -102,7 +103,7 @@ class Graph:
             if isinstance(sharding := getattr(x, "sharding", None), jax.NamedSharding):
                 axes = zip(x.shape, sharding.spec, strict=False)
                 splits |= {length: (sharding.mesh, names) for length, names in axes if names}
-        for node in self.block.every_node():
+        for node in self.all_nodes:
             if node.site.name == "broadcast_in_dim" and not node.kernel.devices:
                 node.kernel.sharding = None
                 for axis, length in enumerate(node.site.out_avals[0].shape):

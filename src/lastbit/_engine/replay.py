@@ -13,6 +13,7 @@ from lastbit._arithmetics.perturbed import Cause, off_by_roundings
 from lastbit._engine import kernels
 from lastbit._engine.blocks import Block, Node, is_input
 from lastbit._engine.kernels import Mode
+from lastbit._engine.patches import Patch, patched
 from lastbit._engine.values import shortened, widened
 from lastbit._engine.walk import Lanes
 from lastbit._words import Words
@@ -53,6 +54,7 @@ class Replay(Lanes):
         choices: for each site, the modes that it may have: a compiled loop holds them all.
         narrow: the dtype of `Mode.NARROW`.
         in_float32_range: whether a wide site overflows and underflows where float32 would.
+        patches: the edits of the program.
     """
 
     words: int = jax.tree.static()
@@ -61,6 +63,7 @@ class Replay(Lanes):
     choices: Choices = jax.tree.static(default=())
     narrow: np.dtype | None = jax.tree.static(default=None)
     in_float32_range: bool = jax.tree.static(default=False)
+    patches: tuple[Patch, ...] = jax.tree.static(default=())
 
     @classmethod
     def reference(cls, words: int, perturbed: Any = UNPERTURBED) -> "Replay":
@@ -85,6 +88,9 @@ class Replay(Lanes):
         return slots
 
     def move(self, node: Node, operands: list[Any]) -> list[Any]:
+        return patched(self.patches, node, self._move, operands)
+
+    def _move(self, node: Node, operands: list[Any]) -> list[Any]:
         return kernels.move(node.kernel, operands, words=self.words)
 
     def carried(self, x: Any, dtype: np.dtype) -> Any:
@@ -98,6 +104,9 @@ class Replay(Lanes):
         return self if is_perturbed else replace(self, perturbed=None)
 
     def compute(self, node: Node, operands: list[Any]) -> list[Any]:
+        return patched(self.patches, node, self._compute, operands)
+
+    def _compute(self, node: Node, operands: list[Any]) -> list[Any]:
         has_mode = self.modes is not None and not is_input(node.site)
         if not _compat.is_tracing():
             mode = Mode(self.modes[node.number]) if has_mode else Mode.WIDE

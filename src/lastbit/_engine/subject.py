@@ -27,6 +27,7 @@ class Subject:
         require_sound_jax()
         require_reduced(jaxpr)
         self._x64 = jax.enable_x64.value
+        self.written = jaxpr  # with its dead code, such as the function of which a slope is taken
         live = _compat.without_refs(_compat.without_dead_code(jaxpr), self._x64)
         self.jaxpr, self.constants = _compat.hoist_constants(live)
         self.expansions: dict[int, Any] = {}

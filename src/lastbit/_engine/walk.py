@@ -56,6 +56,10 @@ class Lanes(abc.ABC):
         """What later sites read of a result that is no float."""
         return x
 
+    def choice(self, x: Any) -> Any:
+        """A branch's index, from what `decision` gave."""
+        return x
+
     def for_compiled(self, is_small: bool) -> "Lanes":
         """Equivalent lanes, for the body of a long loop."""
         return self
@@ -211,7 +215,7 @@ class Walk:
         def run(block: Block, operands: list[Any]) -> list[Any]:
             return self.carried(self.block(block, operands), node.site.out_avals)
 
-        index = self.agreed(node, operands[0])
+        index = self.agreed(node, self.lanes.choice(operands[0]))
         if _compat.is_tracing():
             branches = [functools.partial(run, block) for block in node.branches]
             return lax.switch(index, branches, operands[1:])

@@ -64,7 +64,7 @@ class Target:
 
     def digits(self, error: float) -> float:
         full = self.output._full_digits
-        return min(max(-math.log10(error), 0.0), full) if error else full
+        return min(max(0.0, -math.log10(error)), full) if error else full
 
 
 def targets_of(leaves: Mapping[int, Leaf], elementwise: bool) -> dict[int, Target]:

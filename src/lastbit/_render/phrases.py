@@ -61,6 +61,10 @@ def headline(report: ReportData) -> str:
         return f"{what}. {verdict}"
     where = f" (result{worst.path})" if len(report.outputs) > 1 else ""
     digits = f"{worst.digits:.1f} of {worst._full_digits:.1f} digits"
+    if report._diagnosis.makes_nan and worst.digits:
+        return f": the result has a NaN. {verdict}"
+    if (meant := report._diagnosis.meant_digits) is not None:
+        return f": {meant:.1f} digits correct, for what the function was given. {verdict}"
     return f": {digits} correct in {dtype(worst)}{where}. {verdict}"
 
 
@@ -104,7 +108,10 @@ def grade(report: ReportData) -> str:
 def needs_repair(report: ReportData, is_wanted: bool = False) -> bool:
     """Whether a call that `repair` can take loses digits needlessly, or some that are wanted."""
     possible = report.trusted and all(output._words == 1 for output in report.outputs)
-    return possible and report.verdict != "accurate" and (is_wanted or report.verdict != "expected")
+    is_lost = report._differing or any(x._digits_lost >= 0.5 for x in report.outputs)
+    is_rounding = report._diagnosis.meant_digits is None and (is_lost or not report.findings)
+    is_needless = report.verdict != "accurate" and (is_wanted or report.verdict != "expected")
+    return bool(possible and is_rounding and is_needless)
 
 
 def repair_call(report: ReportData) -> str:
@@ -125,8 +132,15 @@ def _expression(name: str) -> str:
     return own if is_usable else "fun"
 
 
+def subject(finding: Finding) -> str:
+    """What follows a finding's kind."""
+    place = place_and_function(finding.location)
+    return f"{finding.argument}, first read at {place}" if finding.argument else f"at {place}"
+
+
 def share(finding: Finding) -> str:
-    return f"{'under 1%' if finding.share < 0.005 else percent(finding.share)} of the error"
+    whole = "update" if finding.kind == "absorbed update" else "error"
+    return f"{'under 1%' if finding.share < 0.005 else percent(finding.share)} of the {whole}"
 
 
 def percent(share: float) -> str:
@@ -178,6 +192,8 @@ def facts(finding: Finding) -> list[Fact]:
         for i, operand in enumerate(finding.operands)
     ]
     rows.append(("result", _element(finding.result), ""))
+    if math.isnan(finding.digits_before):  # the fault is no loss of digits
+        rows = []
     if finding.library:
         rows.append(("inside", place_and_function(finding.library), shown(finding.library.source)))
     rows += [
@@ -251,7 +267,7 @@ def notes(report: ReportData) -> list[str]:
         if output._borrows_scale
     ]
     lines += [
-        f"result{output.path} has a NaN in the reference too, so rounding is not its cause."
+        f"result{output.path} has a NaN in the reference too, which its digits do not count."
         for output in report.outputs
         if output._reference_has_nan
     ]
@@ -265,7 +281,7 @@ def notes(report: ReportData) -> list[str]:
         left = diagnosis.input_digits
         effect = "cost as much" if left is None else f"leave {left:.1f} digits"
         lines.append(f"The problem is ill-conditioned: rounding its inputs alone would {effect}.")
-    return lines
+    return [*lines, *diagnosis.notes]
 
 
 def dtype(output: Output) -> str:

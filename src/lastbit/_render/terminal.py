@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from rich.cells import cell_len
 
 from lastbit._render import phrases
-from lastbit._render.excerpts import SourceLine, Sources, excerpt, place_and_function
+from lastbit._render.excerpts import SourceLine, Sources, excerpt
 from lastbit._render.styled import Styled
 from lastbit._render.tables import table
 from lastbit._report.findings import Finding
@@ -90,8 +90,8 @@ def sweep(rows: Sequence[SweepRow]) -> Styled:
 def _finding(out: Styled, rank: int, finding: Finding, sources: Sources) -> None:
     out.add(
         (f"{rank}. {finding.kind}", ALARM),
-        " at ",
-        (place_and_function(finding.location), "cyan"),
+        " ",
+        (phrases.subject(finding), "cyan"),
         f": {phrases.share(finding)}, {phrases.direction(finding.backward)}",
     )
     _excerpt(out, excerpt(finding.location, sources))

@@ -1,5 +1,6 @@
 """What an audit found, as plain data: renderers read it, and JSON holds it whole."""
 
+import math
 from dataclasses import dataclass, field
 
 
@@ -28,27 +29,34 @@ class Element:
     accurate: float
 
 
+NO_ELEMENT = Element(math.nan, math.nan)
+
+
 @dataclass(frozen=True)
 class Finding:
-    """A line that cost digits.
+    """A line or an argument that made the result wrong.
 
     Attributes:
         kind: "cancellation", "accumulation", "narrowing cast", "inaccurate primitive",
-            "overflow", "underflow", "nan", "constant", "comparison", "compiler", "instability"
-            or "rounding".
-        share: its part of the output's error, from 0 to 1.
+            "overflow", "underflow", "nan", "constant", "comparison", "compiler", "instability",
+            "rounding", "integer overflow", "input" or "absorbed update".
+        share: its part of the output's error, from 0 to 1. For an absorbed update, the part of
+            the elements that stay as they were.
         detail: what happened there, in a sentence.
         advice: what to do about it.
         location: the user's expression; `file`, `line` and `source` are its.
         library: the library's frame beneath it, if the loss is inside a library call.
         backward: whether autodiff made the operation, for the backward pass.
         digits_before, digits_after: correct digits of its worst operand, and of its result.
+            They are NaN where the fault is no loss of digits. For a wrap or a narrowed argument,
+            `digits_after` are those that the function's result has left.
         operands, result: at the worst element. A sum shows its term with the largest error.
         fed_by: the lines whose rounding it magnified, nearest first.
         scope, stack, iteration: where it is worst. The stack runs from the audited function to
             `location`. The iteration is that of the outermost loop, or None outside any.
-        digits_if_fixed: the digits of the worst result, measured with this line and the sensitive
-            values around it in the reference's precision. None if that does not help.
+        digits_if_fixed: the digits of the worst result, measured in a replay that follows the
+            advice. None if that cannot be measured.
+        argument: the name of the argument, for the kind "input". `location` is its first use.
     """
 
     kind: str
@@ -69,6 +77,7 @@ class Finding:
     stack: tuple[Location, ...] = ()
     iteration: int | None = None
     digits_if_fixed: float | None = None
+    argument: str = ""
 
     @property
     def file(self) -> str:
@@ -148,6 +157,9 @@ class Diagnosis:
     scopes: tuple[Scope, ...] = ()
     metric_name: str = ""
     metric: float | None = None
+    notes: tuple[str, ...] = ()  # on what is no fault, but may surprise
+    meant_digits: float | None = None  # those that a wrap or a narrowed argument leaves
+    makes_nan: bool = False  # whether a result has a NaN that came with no argument
 
 
 @dataclass(frozen=True)

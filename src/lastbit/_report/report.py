@@ -103,7 +103,7 @@ class ReportData:
 
     @property
     def findings(self) -> list[Finding]:
-        """The lines that cost digits, worst first; empty unless something can be mended."""
+        """The lines and arguments at fault, worst first; empty unless something can be mended."""
         return list(self._diagnosis.findings)
 
     @property
@@ -114,13 +114,14 @@ class ReportData:
     def _fewest_digits(self) -> float:
         """Below `digits` if a narrow leaf lost little and a wide one more.
 
-        None are sure without a trusted reference.
+        None are sure without a trusted reference. A NaN, a wrap and a narrowed argument count too.
         """
         if not self._diagnosis.reference:
             return -math.inf
-        if not self.trusted:
+        if not self.trusted or self._diagnosis.makes_nan:
             return 0.0
-        return min((output.digits for output in self.outputs), default=math.inf)
+        meant = self._diagnosis.meant_digits
+        return min([math.inf if meant is None else meant, *(x.digits for x in self.outputs)])
 
     @property
     def digits(self) -> float:

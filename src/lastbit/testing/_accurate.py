@@ -1,5 +1,6 @@
 """`assert_accurate`."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -22,7 +23,8 @@ def assert_accurate(
     """Assert that `jax.jit(fun)(*args)` is near its value without rounding error.
 
     A failure shows the audit, with the line that lost the digits. An audit that is not
-    trusted fails too, as does an integer or boolean result that rounding has changed.
+    trusted fails too, as does an integer or boolean result that rounding has changed. An
+    integer that wraps and an argument that JAX narrows count as error.
 
     Args:
         digits: the correct decimal digits that every float leaf must have.
@@ -50,12 +52,27 @@ def _shortfall(output: Output, digits: float | None, max_ulps: float | None) -> 
     return None
 
 
+def _is_short(report: Report, meant: float, digits: float | None, max_ulps: float | None) -> bool:
+    """Whether the digits that a wrap or a narrowed argument leaves are too few."""
+    full = max((output._full_digits for output in report.outputs), default=math.inf)
+    needed = [digits, max_ulps and full - math.log10(2 * max_ulps)]
+    return (
+        not meant
+        or meant < max((d for d in needed if d is not None), default=math.inf)
+        or max_ulps == 0
+    )
+
+
 def _problems(report: Report, digits: float | None, max_ulps: float | None) -> list[str]:
     if not report.trusted:
         return ["The audit is not trusted, so the accuracy is unknown."]
     pairs = [pair for pair in paired(report.value, report.accurate) if pair[1].dtype is not None]
     floats = [(a, e) for _, a, e in pairs if a.is_float]
     problems = [f"result{path} was changed by rounding." for path in report._differing]
+    if (meant := report._diagnosis.meant_digits) is not None and _is_short(
+        report, meant, digits, max_ulps
+    ):
+        problems.append(report._diagnosis.reason)
     if not any(a.words[0].size for _, a, _ in pairs):
         problems.append("The function returns no number, so there is nothing to check.")
     for output, (a, e) in zip(report.outputs, floats, strict=True):

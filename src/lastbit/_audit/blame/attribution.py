@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -18,7 +18,6 @@ from lastbit._engine.backward.slopes import SATURATED
 from lastbit._engine.backward.summaries import ratio, summary_of
 from lastbit._engine.backward.tape import SEEN_STEPS, Recorder
 from lastbit._engine.deadline import Deadline
-from lastbit._engine.replay import Replay
 from lastbit._engine.shadow import Shadow
 from lastbit._engine.subject import Subject
 from lastbit._engine.values import (
@@ -30,7 +29,7 @@ from lastbit._engine.values import (
     program_of,
     terms_of,
 )
-from lastbit._engine.walk import Walk
+from lastbit._engine.walk import Lanes, Walk
 from lastbit._reference.metrics import log_softmax
 from lastbit._reference.movement import Result
 from lastbit._reference.reference import grouped
@@ -66,7 +65,7 @@ class Case:
         """Whether a result has a NaN or an infinity that its reference lacks."""
         return any(math.isinf(self.targets[i].output.max_abs_error) for i in self.weights)
 
-    def replay(self, lanes: Replay, arrays: Any = None, **options: Any) -> list[list[Any]] | None:
+    def replay(self, lanes: Lanes, arrays: Any = None, **options: Any) -> list[list[Any]] | None:
         """None if the program stops itself with an error, as a solver that fails does."""
         walk = Walk(lanes, self.deadline, **options)
         try:
@@ -206,3 +205,12 @@ def follow(case: Case, run: ShadowRun, found: Attribution, has_flips: bool) -> N
     adjoint = Adjoint(run.recorder, observer, saturates, seeks_flips, horizons)
     adjoint.block(run.subject.graph.block, list(case.arrays), run.tape, seeds)
     found.sites = observer.sites
+
+
+def follow_decision(case: Case, found: Attribution, sites: frozenset[int]) -> Attribution:
+    """As `found`, but for the error in the operands of a decision that flips at these `sites`."""
+    run, level = shadow_of(case, None), 1 / case.unit
+    observer = Observer(len(case.places.nodes), case.unit, level, is_thorough=False)
+    adjoint = Adjoint(run.recorder, observer, False, True, {}, sites)
+    adjoint.block(run.subject.graph.block, list(case.arrays), run.tape, [None] * len(run.outputs))
+    return replace(found, sites=observer.sites, level=level, sensitivity=0.0)

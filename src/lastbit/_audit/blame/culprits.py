@@ -39,6 +39,7 @@ class Culprit:
     claim: float  # the share of the error that it makes or magnifies
     is_firm: bool = True
     remark: str = ""  # in place of its kind's usual sentence
+    decides: frozenset[int] = frozenset()  # the sites of the decision that it flips
 
     @property
     def rank(self) -> float:

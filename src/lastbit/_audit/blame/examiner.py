@@ -4,26 +4,27 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from lastbit._audit.blame import reasons
+from lastbit._audit.blame import notes, reasons
 from lastbit._audit.blame.attribution import Case, ShadowRun, follow, gaps_of, shadow_of
 from lastbit._audit.blame.budget import budget_of
 from lastbit._audit.blame.conditioning import chaos_of
+from lastbit._audit.blame.culprits import Lineup
 from lastbit._audit.blame.explanation import out_of_range
 from lastbit._audit.blame.loops import solvers_of
 from lastbit._audit.blame.places import Places, working_dtype
 from lastbit._audit.blame.verdict import SHORT, Judge, working_digits
-from lastbit._audit.locations import sources_of
 from lastbit._engine.deadline import Deadline, OutOfTime
 from lastbit._engine.subject import Subject, wide_context
+from lastbit._engine.values import program_of
 from lastbit._formats import precision
 from lastbit._reference.metrics import Metric
 from lastbit._reference.movement import Result
-from lastbit._reference.reference import HUGE, Truth
+from lastbit._reference.reference import HUGE, Truth, grouped
 from lastbit._reference.target import Target
 
 _MOST_PARTS = 4
@@ -61,23 +62,35 @@ class Examiner:
         fields = self._examined(measured, deadline, step)
         if outside := measured.truth.outside:
             fields |= out_of_range(self._whole, *outside)
-        items = (item for name in ("findings", "tensors", "loops") for item in fields.get(name, ()))
-        return fields | {"sources": sources_of(item.location for item in items)}
+        return fields
+
+    def whole_case(self, measured: Measured, deadline: Deadline) -> Case:
+        """With every result, and no worst one."""
+        self._whole.subject.graph.spread_like(measured.arrays)
+        truth = measured.truth
+        while truth.doubt and truth.narrower:  # more words did not help it
+            truth = truth.narrower
+        known = self._whole, (), self._results, measured.arrays, truth.words
+        unit = 2.0 ** -precision(self._dtype)
+        return Case(*known, measured.targets, {}, None, unit, self._dtype, False, deadline)
 
     def _examined(
         self, measured: Measured, deadline: Deadline, step: Callable[[str, float], None]
     ) -> dict[str, Any]:
         fields: dict[str, Any] = {}
         targets = measured.targets.values()
-        if not measured.differing and not any(t.output.max_abs_error for t in targets):
-            return fields
+        is_exact = not measured.differing and not any(t.output.max_abs_error for t in targets)
         try:
             with wide_context():
                 step("listing the lines", 0.3)
                 deadline.check()
                 case = self._case(measured, deadline)
+                fields["notes"] = tuple(notes.integer_roundings(case.places.subject))
                 step("running each line both ways", 0.35)
                 run = shadow_of(case, measured.shadow)
+                fields["notes"] += _eager_note(case, run)
+                if is_exact:
+                    return fields
                 found = gaps_of(case, run)
                 found.chaos = chaos_of(case, found)
                 step("following the error to its lines", 0.55)
@@ -138,6 +151,27 @@ class Examiner:
             self._parts = dict(list(self._parts.items())[1 - _MOST_PARTS :])
             self._parts[tuple(kept)] = Places(self._subject.for_experiments(used))
         return self._parts[tuple(kept)], kept
+
+
+def _eager_note(case: Case, run: ShadowRun) -> tuple[str, ...]:
+    """Site by site, a program rounds as it does eagerly. But JAX always compiles a loop."""
+    results, short = grouped(case.results, run.outputs), {}
+    for i, target in case.targets.items():
+        enough = working_digits(target.output, case.dtype)
+        if target.output.digits > enough - SHORT and target.scale > target.leaf.noise:
+            digits = target.digits(target.gap(list(map(program_of, results[i]))).largest)
+            short |= {i: digits} if digits < enough - 1 - SHORT else {}
+    if not short:
+        return ()
+    worst = min(short, key=short.__getitem__)
+    case = replace(case, weights={worst: 1.0}, worst=worst)
+    run = shadow_of(case, None)
+    follow(case, run, found := gaps_of(case, run), has_flips=False)
+    lineup = Lineup(case, found)
+    culprit = lineup.flip(False) if found.is_by_decisions else None
+    site = (culprit or next(iter(lineup.losses()), None) or lineup.likeliest()).worst.site
+    is_looped = any(caller.name in ("scan", "while") for caller in site.callers())
+    return () if is_looped else (notes.eager(short[worst], site),)
 
 
 def _narrowest_that_shows(truth: Truth, targets: Mapping[int, Target], has_solver: bool) -> int:

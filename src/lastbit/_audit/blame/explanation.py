@@ -11,6 +11,7 @@ from lastbit._audit.blame import reasons, wording
 from lastbit._audit.blame.attribution import Attribution, Case
 from lastbit._audit.blame.culprits import Culprit
 from lastbit._audit.blame.places import Places, dtype_of
+from lastbit._audit.blame.remedies import Clinic, Remedy
 from lastbit._audit.blame.replays import gap_with, sites_to_widen
 from lastbit._audit.blame.suspects import ADDITIONS, Suspect
 from lastbit._audit.locations import library_frames, locate
@@ -23,7 +24,6 @@ from lastbit._reference.doubts import way_out_of_range
 from lastbit._report.findings import Element, Finding, Location
 
 _MOST_FINDINGS, _MOST_FEEDERS = 5, 4
-_HELPS = 0.2  # digits
 
 
 def findings_of(
@@ -39,18 +39,19 @@ def findings_of(
         if not is_known and len(fixes) < _MOST_FINDINGS:
             fixes.append((culprit, sites_to_widen(case, found, culprit)))
     claims = [min(culprit.claim, 1.0) for culprit, _ in fixes]
-    findings = [_finding(case, culprit, suspects) for culprit, _ in fixes]
-    shares = claims
+    everywhere = frozenset().union(*(sites for _, sites in fixes))
+    clinics = [Clinic(case, culprit, sites, everywhere - sites) for culprit, sites in fixes]
+    remedies, shares = [clinic.untested() for clinic in clinics], claims
     try:
         if len(fixes) > 1 and not case.is_broken:
             alone = [gap_with(case, sites, Mode.TRACED, Mode.WIDE).norm for _, sites in fixes]
             shares = alone if 0 < sum(alone) < math.inf else claims
-        for i, (culprit, sites) in enumerate(fixes):
-            findings[i] = replace(
-                findings[i], digits_if_fixed=_digits_if_fixed(case, culprit, sites)
-            )
+        for i, clinic in enumerate(clinics):
+            if shares[i] >= max(shares) / 10:
+                remedies[i] = clinic.remedy()
     except OutOfTime:
         pass
+    findings = [_finding(case, c, r, suspects) for (c, _), r in zip(fixes, remedies, strict=True)]
     whole = min(sum(claims), 1.0) / sum(shares)
     shared = (replace(f, share=share * whole) for f, share in zip(findings, shares, strict=True))
     ranked = sorted(shared, key=lambda finding: -finding.share)
@@ -79,7 +80,7 @@ def out_of_range(places: Places, site: Site, cause: Cause) -> dict[str, Any]:
         result=Element(0.0 if cause is Cause.UNDERFLOW else math.inf, math.nan),
         fed_by=(),
         scope="" if number is None else places.scopes[number],
-        stack=() if number is None else places.stack(number),
+        stack=places.stack_of(site),
     )
     return {"verdict": "faulty", "reason": reasons.out_of_range(finding), "findings": (finding,)}
 
@@ -91,28 +92,13 @@ def _only_passes_on(case: Case, culprit: Culprit, earlier: Culprit) -> bool:
     return earlier.claim >= 0.8 and number in related
 
 
-def _digits_if_fixed(case: Case, culprit: Culprit, sites: frozenset[int]) -> float | None:
-    if case.worst is None:
-        return None
-    target, flow = case.targets[case.worst], case.places.flow
-    for widened in (sites, sites | {*flow.upstream(culprit.sites)}):
-        digits = target.digits(gap_with(case, widened, Mode.WIDE, Mode.TRACED).largest)
-        if digits >= target.output.digits + _HELPS:
-            return digits
-    return None
-
-
 def _digits(error: float, unit: float) -> float:
     return max(0.0, -math.log10(max(error, unit)))
 
 
-def _finding(case: Case, culprit: Culprit, suspects: Sequence[Suspect]) -> Finding:
-    places, suspect, kind = case.places, culprit.worst, culprit.kind
+def _finding(case: Case, culprit: Culprit, remedy: Remedy, suspects: Sequence[Suspect]) -> Finding:
+    places, suspect, kind = case.places, culprit.worst, remedy.kind or culprit.kind
     number, library = suspect.number, library_frames(suspect.site)
-    nearby, front = [], {number}
-    for _ in range(3):
-        front = {source for site in front for source in places.flow.sources(site)}
-        nearby.append({suspects[site].site.name for site in front})
     detail = culprit.remark or wording.detail(kind, suspect)
     if case.is_broken and kind != "nan":
         later = (suspects[site] for site in places.flow.downstream(culprit.sites))
@@ -126,7 +112,7 @@ def _finding(case: Case, culprit: Culprit, suspects: Sequence[Suspect]) -> Findi
         kind=kind,
         share=culprit.claim,
         detail=detail,
-        advice=wording.advice(kind, suspect, nearby, library),
+        advice=remedy.advice,
         location=places.locations[number],
         library=library[0] if library else None,
         primitive=suspect.site.label,
@@ -141,8 +127,9 @@ def _finding(case: Case, culprit: Culprit, suspects: Sequence[Suspect]) -> Findi
         result=Element(suspect.result.value, suspect.result.accurate),
         fed_by=_feeders(case, suspect, suspects),
         scope=places.scopes[number],
-        stack=places.stack(number),
+        stack=places.stack_of(suspect.site),
         iteration=suspect.run.iteration,
+        digits_if_fixed=remedy.digits,
     )
 
 

@@ -11,6 +11,7 @@ from lastbit._arithmetics.rules.casts import CAST_NAME
 from lastbit._audit.blame.scopes import is_module_frame, scopes_of, shared_depth
 from lastbit._audit.locations import locate, location_of
 from lastbit._engine.blocks import Node
+from lastbit._engine.dataflow import Dataflow
 from lastbit._engine.kernels import own_arithmetic
 from lastbit._engine.subject import Subject
 from lastbit._formats import FLOAT32, FLOAT64, precision, real_dtype
@@ -60,25 +61,53 @@ def working_dtype(nodes: list[Node]) -> np.dtype:
 
 
 class Places:
-    """Each list has an item for each site that computes."""
+    """Each list has an item for each site that computes, and is made when it is first read."""
 
     def __init__(self, subject: Subject) -> None:
-        self.subject, self.nodes, self.flow = subject, subject.graph.nodes, subject.flow
-        location = functools.cache(location_of)
-        stacks = [_stack(node.site) for node in self.nodes]
-        shared = shared_depth([node.site for node in self.nodes], stacks)
-        self._stacks = [stack[shared:] for stack in stacks]
-        self.locations: list[Location] = []
-        for node, stack in zip(self.nodes, stacks, strict=True):
-            own = [frame for frame in stack if not is_library_file(frame.file_name)]
-            self.locations.append(location(own[-1]) if own else locate(node.site))
-        self.backward = [node.site.is_backward for node in self.nodes]
-        paths = scopes_of([node.site for node in self.nodes], self._stacks)
-        self.scopes = ["/".join(path) for path in paths]
+        self.subject = subject
 
-    def stack(self, number: int) -> tuple[Location, ...]:
-        own = [location_of(f) for f in self._stacks[number] if not is_library_file(f.file_name)]
-        return tuple(own) or (self.locations[number],)
+    @functools.cached_property
+    def nodes(self) -> list[Node]:
+        return self.subject.graph.nodes
+
+    @functools.cached_property
+    def flow(self) -> Dataflow:
+        return self.subject.flow
+
+    @functools.cached_property
+    def _stacks(self) -> list[tuple[_Frame, ...]]:
+        return [_stack(node.site) for node in self.nodes]
+
+    @functools.cached_property
+    def _shared(self) -> int:
+        return shared_depth([node.site for node in self.nodes], self._stacks)
+
+    @functools.cached_property
+    def locations(self) -> list[Location]:
+        location, found = functools.cache(location_of), []
+        for node, stack in zip(self.nodes, self._stacks, strict=True):
+            own = [frame for frame in stack if not is_library_file(frame.file_name)]
+            found.append(location(own[-1]) if own else locate(node.site))
+        return found
+
+    @functools.cached_property
+    def backward(self) -> list[bool]:
+        return [node.site.is_backward for node in self.nodes]
+
+    @functools.cached_property
+    def scopes(self) -> list[str]:
+        stacks = [stack[self._shared :] for stack in self._stacks]
+        return ["/".join(path) for path in scopes_of([node.site for node in self.nodes], stacks)]
+
+    def scope_of(self, node: Node) -> str:
+        """A move has that of the next site that computes."""
+        later = (n for n in self.subject.graph.all_nodes[node.index :] if n.number >= 0)
+        return next((self.scopes[n.number] for n in later), "")
+
+    def stack_of(self, site: Site) -> tuple[Location, ...]:
+        frames = _stack(site)[self._shared :] if self.nodes else _stack(site)[-1:]
+        own = [location_of(frame) for frame in frames if not is_library_file(frame.file_name)]
+        return tuple(own) or (locate(site),)
 
 
 def _stack(site: Site) -> tuple[_Frame, ...]:

@@ -1,5 +1,6 @@
 """The sentence that follows each verdict."""
 
+import math
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +22,19 @@ def faulty(finding: Finding, is_broken: bool, dtype: np.dtype) -> str:
     if is_broken:
         return f"The result has a NaN or an infinity that it should not, because of {where}."
     return f"Most of the error comes from {where}, which costs far more than a rounding in {dtype}."
+
+
+def fault(finding: Finding) -> str:
+    """For one that the count of digits may not show."""
+    where, argument = _at(finding.location), f"the argument `{finding.argument}`"
+    if finding.kind == "input" and math.isnan(finding.digits_after):
+        return f"The result has a NaN that came in with {argument if finding.argument else 'a constant'}."
+    return {
+        "input": f"JAX narrows {argument}, and that leaves {finding.digits_after:.1f} digits.",
+        "integer overflow": f"An integer overflows at {where}, and that changes the result.",
+        "absorbed update": f"The update at {where} is too small to change the state.",
+        "cancellation": f"The derivative at {where} divides by gaps that are all but zero.",
+    }.get(finding.kind, f"The result has a NaN or an infinity that is made at {where}.")
 
 
 def out_of_range(finding: Finding) -> str:

@@ -42,6 +42,7 @@ def sites_to_widen(case: Case, found: Attribution, culprit: Culprit) -> frozense
     sites = {*culprit.sites, *spread(culprit.sites, neighbours)}
     if culprit.kind in ("comparison", "instability"):
         sites |= set(flow.upstream(culprit.sites))
+    sites |= {*culprit.decides, *flow.upstream(culprit.decides)}
     lines = [(where.file, where.line) for where in places.locations]
     chosen = {lines[n] for n in sites}
     return frozenset(n for n, line in enumerate(lines) if line in chosen)

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from lastbit._audit.blame import reasons
-from lastbit._audit.blame.attribution import Attribution, Case
+from lastbit._audit.blame import notes, reasons, wording
+from lastbit._audit.blame.attribution import Attribution, Case, follow_decision
 from lastbit._audit.blame.conditioning import input_gap
 from lastbit._audit.blame.culprits import Culprit, Lineup
 from lastbit._audit.blame.explanation import findings_of
@@ -100,7 +100,11 @@ class Judge:
                 return self._unexcused(firm), reasons.state(case.dtype)
             if culprit.is_firm or self._short >= _ILL:
                 return self._unexcused([culprit]), ""
-        if self._is_residual(losses := lineup.losses()):
+        losses = lineup.losses()
+        if losses and notes.is_magic_rounding(node := case.places.nodes[losses[0].worst.number]):
+            if losses[0].worst.run.largest >= 0.5:
+                return (), notes.magic_rounding(node.site)
+        if self._is_residual(losses):
             return (), reasons.residual(case.dtype)
         passing = [c for c in losses if not c.is_firm and lineup.passes_on_a_state(c)]
         if culprits := self._unexcused([c for c in losses if c not in passing]):
@@ -133,7 +137,7 @@ class Judge:
         if growth := next((g for g in found.growths if g.is_steady and g.blows_up), None):
             return self._unstable(growth)
         flip = lineup.flip(spares_solvers=False) if found.decided.largest >= 1 else None
-        return [flip] if flip else lineup.losses() or [lineup.likeliest()]
+        return [self._cause_of(flip)] if flip else lineup.losses() or [lineup.likeliest()]
 
     def _unexcused(self, culprits: Sequence[Culprit]) -> Sequence[Culprit]:
         # Once no digits are left, some of a culprit's error shows at later lines.
@@ -152,7 +156,22 @@ class Judge:
         flip = self._lineup.flip(spares_solvers=self._digits >= 1)
         if flip is None:
             return ()
-        return [flip] if self._short < SHORT else self._unexcused([flip])
+        is_fault = self._short < SHORT or self._unexcused([flip])
+        return [self._cause_of(flip)] if is_fault else ()
+
+    def _cause_of(self, flip: Culprit) -> Culprit:
+        """The line that spoilt what a decision reads, or the decision itself if none did."""
+        if flip.worst.site.out_avals[-1].dtype.kind == "f":
+            return flip
+        case, read = self._case, frozenset().union(*flip.worst.sources)
+        solvers = [solver for solver in case.solvers if solver.norms & read]  # whose test it is
+        case = replace(case, solvers=solvers)
+        lineup = Lineup(case, follow_decision(case, self._found, flip.sites))
+        cause = next((c for c in lineup.losses() if c.claim >= _MOST), None)
+        if cause is None or cause.kind == "accumulation":  # a counter is mended at its test
+            return flip
+        remark = wording.before_a_decision(cause.kind, cause.worst, flip.worst)
+        return replace(cause, claim=1.0, is_firm=True, remark=remark, decides=flip.sites)
 
     def _is_like_inputs(self, times: float) -> bool:
         """Whether the error is within so many `times` what rounding the inputs would cost."""

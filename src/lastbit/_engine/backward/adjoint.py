@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from lastbit._engine.arrays import anywhere
-from lastbit._engine.backward.observation import Observer, Sighting
+from lastbit._engine.backward.observation import Observer, Sighting, flips_of
 from lastbit._engine.backward.reversal import Cotangents, Reversal
 from lastbit._engine.backward.slopes import SATURATED, saturated
 from lastbit._engine.backward.spans import span_reverser
@@ -40,6 +40,7 @@ class Adjoint(Reversal):
         seeks_flips: whether a flipped decision is worth a closer look.
         horizons: for a loop whose error saturates, the step from which to go back. The later steps
             only pass on an error that no longer depends on its causes.
+        decisions: sites at whose last flip the error of the operands is to be followed.
     """
 
     def __init__(
@@ -49,8 +50,10 @@ class Adjoint(Reversal):
         saturates: bool,
         seeks_flips: bool,
         horizons: Mapping[Node, int],
+        decisions: frozenset[int] = frozenset(),
     ) -> None:
         super().__init__(walk)
+        self._decisions = decisions
         self._observer, self._saturates, self._horizons = observer, saturates, horizons
         self._per_flip, self._peaks = np.float64(seeks_flips), 0
         self._iterations: list[int] = []
@@ -74,11 +77,17 @@ class Adjoint(Reversal):
             self._recent.append((before[0], operands[0], summary))
 
     def site(self, node: Node, operands: Any, results: Any, before: Any, after: Any) -> Any:
+        if node.number in self._decisions and any(to_host(flips_of(x)) for x in results):
+            self._decisions = frozenset()
+            inexact = [i for i, x in enumerate(operands) if type(x) is Pair and node.sources[i]]
+            errors = {i: summary_of(None, operands[i]).largest_error for i in inexact}
+            worst = [max(errors, key=errors.__getitem__)] if errors else []
+            before = {i: _seed(operands[i], np.float64(1)) for i in worst}
         rows = enumerate(zip(after, results, node.floats, strict=True))
         made = {i: self._summary(c, x) for i, (c, x, is_float) in rows if is_float}
         self.moved(node, operands, results, before, after)
         read = {i: self._summary(c, operands[i]) for i, c in before.items()}
-        if any(x.wrong or x.relative_error > SATURATED for x in read.values()):
+        if made and any(x.wrong or x.relative_error > SATURATED for x in read.values()):
             flow = np.float64(sum(summary.flow for summary in made.values()))
             found = saturated(flow, list(before.values()), [operands[i] for i in before])
             before = dict(zip(before, found, strict=True))
