@@ -163,7 +163,7 @@ def test_one_step_shows_an_absorbed_update():
     assert finding.share == np.mean(report.value["w"] == WEIGHTS) == 0.95
     assert "95% of the update to `params['w']`" in finding.detail and "float32" in finding.advice
     assert finding.source.endswith("# here") and "To repair it" not in str(report)
-    assert lb.audit(descend)({"w": f32(WEIGHTS)}, {"w": grads}).verdict == "accurate"
+    assert lb.audit(descend)({"w": f32(WEIGHTS)}, {"w": f32(grads)}).verdict == "accurate"
     assert report._fewest_digits > 2
     testing.assert_accurate(descend, {"w": WEIGHTS}, {"w": grads})
 
@@ -234,5 +234,7 @@ def test_rounding_to_integers_gets_a_note(fun):
 
 
 def test_an_index_and_a_remainder_get_no_note():
-    report = lb.audit(lambda x: x[x.astype(i32)] % 0.3 + jnp.median(x) + jnp.quantile(x, x[2]))(f32([1.3, 2.7, 0.4]))
+    report = lb.audit(lambda x: x[x.astype(i32)] % 0.3 + jnp.median(x) + jnp.quantile(x, x[2]))(
+        f32([1.3, 2.7, 0.4])
+    )
     assert "on purpose" not in str(report)

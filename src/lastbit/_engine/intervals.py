@@ -132,7 +132,7 @@ class Survey:
         return [found] * len(node.outputs)
 
     def _loop(self, node: Node, given: list[Bounds]) -> list[Bounds]:
-        """A carry that grows by no more at any step than at the first stays within so many steps."""
+        """A carry that never grows by more than at the first step is bounded by the trips."""
         loop = node.loop
         assert loop
         place = slice(loop.constants, loop.constants + loop.carried)

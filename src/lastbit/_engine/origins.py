@@ -1,8 +1,8 @@
 """Following each NaN and infinity, element by element, from the site that made it.
 
 Such an element has a *tag*, which names two nodes. Its *root* made it from finite operands, or
-made the infinity that it grew from. Its *maker* is where that became a NaN, or was first multiplied by
-zero. A tag moves with its element, so it ends where the program discards that element.
+made the infinity that it grew from. Its *maker* is where that became a NaN, or was first multiplied
+by zero. A tag moves with its element, so it ends where the program discards that element.
 """
 
 import functools

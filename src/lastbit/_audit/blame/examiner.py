@@ -155,7 +155,8 @@ class Examiner:
 
 def _eager_note(case: Case, run: ShadowRun) -> tuple[str, ...]:
     """Site by site, a program rounds as it does eagerly. But JAX always compiles a loop."""
-    results, short = grouped(case.results, run.outputs), {}
+    results = grouped(case.results, run.outputs)
+    short: dict[int, float] = {}
     for i, target in case.targets.items():
         enough = working_digits(target.output, case.dtype)
         if target.output.digits > enough - SHORT and target.scale > target.leaf.noise:

@@ -28,7 +28,8 @@ def fault(finding: Finding) -> str:
     """For one that the count of digits may not show."""
     where, argument = _at(finding.location), f"the argument `{finding.argument}`"
     if finding.kind == "input" and math.isnan(finding.digits_after):
-        return f"The result has a NaN that came in with {argument if finding.argument else 'a constant'}."
+        source = argument if finding.argument else "a constant"
+        return f"The result has a NaN that came in with {source}."
     return {
         "input": f"JAX narrows {argument}, and that leaves {finding.digits_after:.1f} digits.",
         "integer overflow": f"An integer overflows at {where}, and that changes the result.",

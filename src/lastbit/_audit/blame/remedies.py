@@ -59,7 +59,8 @@ class Clinic:
         if case.worst is None:
             return self.untested()
         before = case.targets[case.worst].output.digits
-        for self._beside in dict.fromkeys([frozenset(), self._others]):
+        for beside in dict.fromkeys([frozenset(), self._others]):
+            self._beside = beside
             for sites in self._extents:
                 best = self._digits(sites, Mode.WIDE, (), self._beside)
                 if best >= before + _HELPS:

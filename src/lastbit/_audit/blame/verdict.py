@@ -147,9 +147,10 @@ class Judge:
         firm = [culprit for culprit in culprits if culprit.is_firm]
         if sum(culprit.claim for culprit in firm) >= most:
             # Only a cancellation calls for the note on conditioning, which costs a run.
-            if firm[0].kind == "cancellation":
-                self._is_like_inputs(_AS_MUCH)
-            return firm
+            is_excused = firm[0].kind != "cancellation" or self._is_like_inputs(_AS_MUCH)
+            # A greater loss before it is then the cause, which no better form of it would mend.
+            is_fed = culprits[0].worst.number in self._case.places.flow.upstream(firm[0].sites)
+            return culprits if is_fed and not is_excused else firm
         return () if self._is_like_inputs(self._stable) else culprits
 
     def _flips(self) -> Sequence[Culprit]:

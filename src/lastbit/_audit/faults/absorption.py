@@ -105,7 +105,8 @@ def may_have_updates(inquiry: Inquiry) -> bool:
 
 def _updates(inquiry: Inquiry) -> list[_Update]:
     """For each result, that of the input which it is nearest to."""
-    case, found = inquiry.case, {}
+    case = inquiry.case
+    found: dict[int, _Update] = {}
     for fields in _candidates(inquiry):
         leaf, old = case.targets[fields[0]].leaf, case.arrays[fields[1]]
         figures = _figures(old, leaf.value[0], leaf.reference[0].parts).sum(0).tolist()

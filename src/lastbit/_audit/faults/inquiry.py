@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from lastbit._audit.locations import library_frames, locate
 from lastbit._engine.arrays import anywhere
 from lastbit._engine.blocks import Node
 from lastbit._engine.graph import Graph
-from lastbit._engine.integers import true_of
+from lastbit._engine.integers import low_of, true_of
 from lastbit._engine.kernels import Mode
 from lastbit._engine.origins import is_finite
 from lastbit._engine.patches import Patch
@@ -39,6 +39,16 @@ class Arguments:
 
     given: Sequence[Any]
     names: Callable[[], Sequence[str]] | None
+
+
+class Unmeant(NamedTuple):
+    """Findings of a program that is not the one that was meant, and that one's results.
+
+    The `digits_after` of each finding are those that the worst result has left.
+    """
+
+    findings: list[Finding]
+    meant: Results | None = None
 
 
 @dataclass(frozen=True)
@@ -113,7 +123,7 @@ class Inquiry:
 
     @staticmethod
     def is_finite(words: Sequence[Any]) -> bool:
-        return all(is_finite(terms_of(x)[0]) for x in words)
+        return all(is_finite(terms_of(low_of(x))[0]) for x in words)
 
     @staticmethod
     def has_nan(*arrays: Any) -> bool:
@@ -123,7 +133,8 @@ class Inquiry:
         self, node: Node | None, kind: str, detail: str, advice: str, **fields: Any
     ) -> Finding:
         """Without a `node`, it is placed at the program's last one."""
-        places, site = self.case.places, (node := node or self._last()) and node.site
+        node = node or next(reversed(self.graph.all_nodes), None)
+        places, site = self.case.places, node.site if node else None
         library = library_frames(site) if site else []
         blank = Finding(
             kind=kind,
@@ -144,6 +155,3 @@ class Inquiry:
             stack=places.stack_of(site) if site else (),
         )
         return replace(blank, **fields)
-
-    def _last(self) -> Node | None:
-        return next(reversed(self.graph.all_nodes), None)

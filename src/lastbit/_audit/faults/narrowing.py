@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from lastbit._audit.faults.inquiry import Inquiry, Results
+from lastbit._audit.faults.inquiry import Inquiry, Results, Unmeant
 from lastbit._engine.integers import Unwrapping, Whole, is_integer
 from lastbit._engine.shards import to_host
 from lastbit._report.findings import Finding
@@ -39,14 +39,13 @@ def _run(inquiry: Inquiry, originals: dict[int, np.ndarray]) -> Results | None:
     return inquiry.case.replay(Unwrapping(lanes, free), arrays)
 
 
-def find(inquiry: Inquiry) -> list[Finding]:
-    """The finding's `digits_after` are those that the worst result has left."""
+def find(inquiry: Inquiry) -> Unmeant:
     case = inquiry.case
     can_lose = any(target.output.digits >= _COST for target in case.targets.values())
     if not (can_lose or len(case.targets) < len(case.results)):
-        return []
+        return Unmeant([])
     if not (originals := _originals(inquiry)):
-        return []
+        return Unmeant([])
 
     def left(positions: Sequence[int]) -> float | None:
         flips = 0 if any(is_integer(originals[i]) for i in positions) else _FEW_FLIPS
@@ -55,15 +54,20 @@ def find(inquiry: Inquiry) -> list[Finding]:
 
     guilty = list(originals)
     if (digits := left(guilty)) is None:
-        return []
+        return Unmeant([])
     while half := len(guilty) // 2:
         halves = [(left(part), part) for part in (guilty[:half], guilty[half:])]
         guilty = min(halves, key=lambda pair: np.inf if pair[0] is None else pair[0])[1]
-    return [_finding(inquiry, guilty[0], originals, digits)]
+    meant = _run(inquiry, originals)
+    return Unmeant([_finding(inquiry, guilty[0], originals, meant, digits)], meant)
 
 
 def _finding(
-    inquiry: Inquiry, position: int, originals: dict[int, np.ndarray], digits: float
+    inquiry: Inquiry,
+    position: int,
+    originals: dict[int, np.ndarray],
+    meant: Results | None,
+    digits: float,
 ) -> Finding:
     name, original = inquiry.name(position), originals[position]
     seen = to_host(inquiry.case.arrays[position])
@@ -75,7 +79,6 @@ def _finding(
         f"{digits:.1f} digits. No line is at fault, and the other figures of this report start "
         "from the narrowed value."
     )
-    meant = _run(inquiry, originals)
     advice = 'Turn on 64 bits, with jax.config.update("jax_enable_x64", True).'
     fixed = min(inquiry.digits(meant, meant).values(), default=None)
     if (shifted := _digits_from_an_origin(inquiry, original, originals, meant)) is not None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from lastbit._audit.faults.inquiry import Inquiry, Results
+from lastbit._audit.faults.inquiry import Inquiry, Results, Unmeant
 from lastbit._audit.locations import locate
 from lastbit._engine.blocks import Node
 from lastbit._engine.integers import Unwrapping, Whole, is_integer, low_of, true_of
@@ -57,10 +57,12 @@ def _lanes(inquiry: Inquiry, nodes: Sequence[Node], held_in: Any = None) -> Unwr
     return Unwrapping(inquiry.as_traced() if held_in else inquiry.exactly(), free, held_in)
 
 
-def find(inquiry: Inquiry) -> list[Finding]:
-    """The `digits_after` of each are those that the worst result has left."""
+def find(inquiry: Inquiry) -> Unmeant:
     case = inquiry.case
-    suspects, findings = Survey(inquiry.graph.block, case.arrays).suspects, []
+    suspects = Survey(inquiry.graph.block, case.arrays).suspects
+    findings: list[Finding] = []
+
+    everything = _lanes(inquiry, suspects)
 
     def left(nodes: Sequence[Node]) -> float | None:
         return inquiry.digits_left(case.replay(_lanes(inquiry, nodes)), _CHANGE)
@@ -75,7 +77,7 @@ def find(inquiry: Inquiry) -> list[Finding]:
         own = [node for node in suspects if locate(node.site).line == line.line]
         findings.append(_finding(inquiry, suspects[count - 1], own, digits))
         suspects = [node for node in suspects if node not in own]
-    return findings
+    return Unmeant(findings, case.replay(everything) if findings else None)
 
 
 def _finding(inquiry: Inquiry, node: Node, own: Sequence[Node], digits: float) -> Finding:
