@@ -130,3 +130,29 @@ def test_a_policy_reaches_into_a_flax_module_by_its_name():
     safe = lb.with_policy(model.apply, lb.Policy(accumulate="float32", scope="b"))
     slopes = jax.jit(jax.grad(safe))(model.init(jax.random.key(0), tokens), tokens)["params"]
     assert [slopes[name]["embedding"][0, 0] for name in "ab"] == [256, 1024]
+
+
+@pytest.mark.parametrize("is_jitted", [False, True])
+def test_an_nnx_step_is_judged_on_the_state_that_it_changes(is_jitted):
+    nnx = pytest.importorskip("flax.nnx", exc_type=(ImportError, AttributeError))
+
+    class Tied(nnx.Module):
+        def __init__(self):
+            self.first = self.second = nnx.Param(jnp.ones(2))
+            self.frozen = nnx.Param(jnp.ones(2))
+
+    def step(model, big):
+        model.second[...] = (model.second[...] + big) - big
+        return model.first[...] + model.frozen[...]
+
+    def peek(model, big):
+        return model.frozen[...] * big
+
+    model, jit = Tied(), nnx.jit if is_jitted else lambda fun: fun
+    report = lb.audit(jit(step))(model, 1e8)
+    assert [(x.path, x.digits < 1) for x in report.outputs] == [("", True), (".model.first", True)]
+    assert (report.value.tolist(), report.accurate.tolist()) == ([1, 1], [2, 2])
+    assert model.first[...].tolist() == [1, 1]
+    assert [x.path for x in lb.audit(jit(peek))(model, 1e8).outputs] == [""]
+    slopes = lb.audit(nnx.grad(lambda model: peek(model, 0.1).sum()))(model)
+    assert [x.path for x in slopes.outputs] == [".first", ".frozen"]

@@ -7,6 +7,7 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import pytest
+import safetensors.numpy
 
 import lastbit as lb
 
@@ -231,3 +232,19 @@ def test_a_failed_write_leaves_the_old_file(audit, monkeypatch):
 def test_a_report_that_is_not_trusted_misses_any_digits(audit):
     Path("fitted.py").write_text("from jax.scipy.special import spence")
     assert audit("fitted.py:spence one.npy --min-digits 1")[0] == 1
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float8_e4m3fn"])
+def test_safetensors_keep_their_names_and_dtypes(audit, dtype):
+    arrays = {"y": np.array([1], dtype), "x": np.array([256], dtype)}
+    safetensors.numpy.save_file(arrays, "both.safetensors")
+    assert audit("model.py:cancel both.safetensors --json out.json")[0] == 0
+    accurate = lb.Report.from_json(Path("out.json").read_text()).accurate
+    assert (accurate.dtype, accurate.tolist()) == (dtype, [1])
+
+
+@pytest.mark.parametrize("kept", [0, 20, -1])
+def test_a_damaged_safetensors_file(audit, kept):
+    Path("x.safetensors").write_bytes(safetensors.numpy.save({"x": np.ones(4)})[:kept])
+    status, _, err = audit("model.py:total x.safetensors")
+    assert status == 2 and err.count("\n") == 1 and "x.safetensors is truncated or damaged" in err

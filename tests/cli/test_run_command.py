@@ -1,41 +1,15 @@
 """`lastbit run`, against `python` on the same script."""
 
 import json
-import os
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 import lastbit as lb
+from cli.commands import SCRIPTS, lastbit_run, python, rows
 
-SCRIPTS = Path(__file__).parent / "scripts"
 EXAMPLES = Path(__file__).parents[2] / "examples"
-
-
-def python(*args, cwd=None):
-    environment = {k: v for k, v in os.environ.items() if not k.startswith(("JAX_", "XLA_"))}
-    return subprocess.run(
-        [sys.executable, *map(str, args)],
-        input="typed\n",
-        capture_output=True,
-        text=True,
-        cwd=cwd,
-        env=environment,
-        timeout=300,
-    )
-
-
-def lastbit_run(*args, cwd=None):
-    return python("-m", "lastbit", "run", *args, cwd=cwd)
-
-
-def rows(stderr):
-    """The table's cells, by function name."""
-    lines = (re.fullmatch(r"(\S+) \(\w+\.py:\d+\)  +(.*)", line) for line in stderr.splitlines())
-    return {line[1]: re.split(r"  +", line[2]) for line in lines if line}
 
 
 @pytest.mark.slow
@@ -85,7 +59,7 @@ def test_each_way_to_jit_gets_a_row(styles):
     table = rows(styles[1].stderr)
     audited = {name: cells[:2] for name, cells in table.items() if cells[2] == "float32"}
     assert audited == {
-        "cancel": ["3", "2"],
+        "cancel": ["4", "3"],
         "power": ["3", "2"],
         "scale": ["1", "1"],
         "noisy": ["2", "1"],
@@ -184,3 +158,24 @@ def test_saving_with_nothing_to_report(tmp_path):
     lastbit_run("--html", "out.html", "--json", "out.json", "idle.py", cwd=tmp_path)
     assert json.loads((tmp_path / "out.json").read_text())["reports"] == []
     assert "called no function" in (tmp_path / "out.html").read_text("utf-8")
+
+
+def test_min_digits_is_not_met_by_auditing_nothing(tmp_path):
+    (tmp_path / "idle.py").write_text("print('ran')")
+    done = lastbit_run("--min-digits", 0, "idle.py", cwd=tmp_path)
+    assert done.returncode == 1 and "nothing was audited" in done.stderr
+
+
+def test_a_module_runs_as_under_python(tmp_path):
+    (tmp_path / "pack").mkdir()
+    (tmp_path / "pack" / "__init__.py").write_text("import sys; print(sys.argv)")
+    (tmp_path / "pack" / "__main__.py").write_text(
+        "import sys; print(sys.argv, sys.path, __spec__.name, __package__, sorted(globals())); 1/0"
+    )
+    line = ("-m", "pack", "--every", "-m")
+    plain, audited = python(*line, cwd=tmp_path), lastbit_run(*line, cwd=tmp_path)
+    assert (audited.returncode, audited.stdout) == (plain.returncode, plain.stdout)
+    assert audited.stderr.startswith(plain.stderr)
+    for name in ("absent", "pack.absent"):
+        done = lastbit_run("-m", name, cwd=tmp_path)
+        assert done.returncode == 2 and done.stderr.count("\n") == 1 and name in done.stderr

@@ -66,7 +66,7 @@ class Caller:
         if not isinstance(traced.out_info, Labelled):
             return self._programs.get(traced.jaxpr, traced.out_info), None
         outputs, tree = jax.tree.flatten(traced.out_info)
-        indices = only_changed(traced.jaxpr, tree.unflatten(range(len(outputs))))
+        indices = only_changed(traced.jaxpr, jax.tree.unflatten(tree, range(len(outputs))))
         program = self._programs.get(selected(traced.jaxpr, indices), filled(indices, outputs))
         return program, indices
 

@@ -42,44 +42,40 @@ class _Passage:
     def __init__(self, primitives: frozenset[str]) -> None:
         self._primitives = primitives
 
-    def of(self, jaxpr: Any) -> list[Sources]:
+    def of(self, jaxpr: Any, given: Sequence[Sources] | None = None) -> list[Sources]:
         bare = _compat.closed(jaxpr).jaxpr
-        facts = [frozenset({i}) for i in range(len(bare.invars))]
-        return propagate(bare, facts, self._through, _NONE)
+        given = given or [frozenset({i}) for i in range(len(bare.invars))]
+        return propagate(bare, given, self._through, _NONE)
 
     def _through(self, site: Site, given: list[Sources]) -> Sequence[Sources]:
-        count = len(site.out_avals)
-        if not any(given):
-            return [_NONE] * count
-        if site.name == "select_n":
-            return [frozenset.intersection(*given[1:])]
-        return [
-            _NONE.union(*(given[i] for i in operands)) if has_float_dtype(aval) else _NONE
-            for aval, operands in zip(site.out_avals, self._operands(site, count), strict=True)
-        ]
+        passed = self._passed(site, given) if any(given) else None
+        pairs = zip(site.out_avals, passed or [_NONE] * len(site.out_avals), strict=True)
+        return [sources if has_float_dtype(aval) else _NONE for aval, sources in pairs]
 
-    def _operands(self, site: Site, count: int) -> Sequence[Sources]:
-        """For each result of a site, the operands that pass to it."""
-        name, params, operands = site.name, site.params, range(len(site.in_avals))
+    def _passed(self, site: Site, given: list[Sources]) -> Sequence[Sources] | None:
+        name, params = site.name, site.params
         if name in self._primitives:
-            return [frozenset(operands)] if count == 1 else [frozenset({i}) for i in range(count)]
+            return given if site.out_avals[1:] else [_NONE.union(*given)]
         if name == "div" and self._primitives is _CONTAGIOUS:
-            return [frozenset({0})]
+            return given[:1]
+        if name == "select_n":
+            return [frozenset.intersection(*given[1:])]
         if name in _CALLS:
             inner = _compat.closed(next(iter(jaxprs_in_params(params))))
-            return self.of(inner) if len(inner.in_avals) == len(operands) else [_NONE] * count
+            return self.of(inner, given) if len(inner.in_avals) == len(given) else None
         if name == "cond":
-            branches = zip(*map(self.of, params["branches"]), strict=True)
-            return [frozenset(i + 1 for i in frozenset.intersection(*each)) for each in branches]
+            branches = (self.of(branch, given[1:]) for branch in params["branches"])
+            return [frozenset.intersection(*each) for each in zip(*branches, strict=True)]
         if name == "while":
-            first, skipped = params["body_nconsts"], params["cond_nconsts"]
-            body = enumerate(self.of(params["body_jaxpr"]), first)
-            return [frozenset({i + skipped}) if i in sources else _NONE for i, sources in body]
+            body = enumerate(self.of(params["body_jaxpr"]), params["body_nconsts"])
+            return [given[params["cond_nconsts"] + i] if i in own else _NONE for i, own in body]
         if name == "scan":
             constants, carried = _compat.scan_counts(params)
-            scanned = frozenset(operands[constants + carried :])
+            scanned = set(range(constants + carried, len(given)))
             return [
-                sources & ({constants + i} if i < carried else scanned)
-                for i, sources in enumerate(self.of(params["jaxpr"]))
+                _NONE.union(
+                    *(given[j] for j in own & (scanned if i >= carried else {constants + i}))
+                )
+                for i, own in enumerate(self.of(params["jaxpr"]))
             ]
-        return [_NONE] * count
+        return None

@@ -80,7 +80,7 @@ def leaves_by_path(tree: Any) -> Iterator[tuple[str, Any]]:
             return isinstance(x, nnx.Pytree)
 
         parts, shape = jax.tree.flatten(tree, is_object)
-        labels = leaf_paths(shape.unflatten(range(len(parts))))
+        labels = leaf_paths(jax.tree.unflatten(shape, range(len(parts))))
         tree = Labelled(tuple(labels), tuple(nnx.state(x) if is_object(x) else x for x in parts))
     return _leaves(tree, None)
 

@@ -10,10 +10,11 @@ from lastbit._cli.audit_command import audit_file
 from lastbit._cli.conform.command import TIMEOUT, Options, conform_cases, list_cases
 from lastbit._cli.conform.selection import Selection
 from lastbit._cli.errors import InputError
-from lastbit._cli.options import Limits, Measure
+from lastbit._cli.options import Limits, Measure, Schedule
 from lastbit._cli.plan_commands import Request, repair_file, tune_file
 from lastbit._cli.run.command import run_script
 from lastbit._cli.saving import Destinations
+from lastbit._cli.script import Script
 
 app = typer.Typer(
     help="Measure and repair the rounding error of JAX programs.",
@@ -50,7 +51,8 @@ Html = Annotated[str | None, _option("FILE", "Save the report as a web page.")]
 PlanJson = Annotated[str | None, _option("FILE", "Save the plan as JSON, to apply later.")]
 PlanHtml = Annotated[str | None, _option("FILE", "Save the plan as a web page.")]
 Inputs = Annotated[
-    Several, typer.Argument(metavar="INPUT", help=".npy files in order, .npz files by name.")
+    Several,
+    typer.Argument(metavar="INPUT", help=".npy files in order; .npz, .safetensors by name."),
 ]
 Samples = Annotated[
     Several, _option("FILES", "The inputs of a further call, with commas between. Repeatable.")
@@ -75,9 +77,15 @@ Elementwise = Annotated[
 def run(
     script: Annotated[str, typer.Argument(metavar="SCRIPT", help="A Python file.")],
     args: Annotated[Several, typer.Argument(metavar="ARGS", help="The script's arguments.")] = None,
+    is_module: Annotated[
+        bool, typer.Option("-m", help="SCRIPT is the name of a module, as for python -m.")
+    ] = False,
     every: Annotated[
         int | None, _option("N", "Audit every Nth call too, after the first.", min=1)
     ] = None,
+    no_watch: Annotated[
+        bool, typer.Option("--no-watch", help="Do not look for a result that turns non-finite.")
+    ] = False,
     seconds: AuditSeconds = None,
     min_digits: MinDigits = None,
     max_bytes: MaxBytes = None,
@@ -85,8 +93,10 @@ def run(
     html: Html = None,
 ) -> None:
     """Run a script, then report the error of its jitted functions."""
-    files = Destinations([script], json=json, html=html)
-    sys.exit(run_script(script, args or [], every, min_digits, Limits(max_bytes, seconds), files))
+    program = Script.of_module(script) if is_module else Script.of_file(script)
+    files = Destinations([program.own_code], json=json, html=html)
+    schedule, limits = Schedule(every, not no_watch), Limits(max_bytes, seconds)
+    sys.exit(run_script(program, args or [], schedule, min_digits, limits, files))
 
 
 @app.command()

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from lastbit._render import phrases, terminal
 from lastbit._render.styled import Styled
 from lastbit._render.tables import table
+from lastbit._render.timeline import Timeline
 from lastbit._report import storage
 
 if TYPE_CHECKING:
@@ -20,6 +21,24 @@ class Entry:
     label: str
     report: Report | None
     facts: dict[str, Any]  # for the JSON
+    call: int | None = None  # the number of the one that `report` is of
+    others: Mapping[int, Report] = dataclasses.field(default_factory=dict)  # by call
+    timeline: Timeline | None = None
+
+    def reports(self) -> list[tuple[str, Report]]:
+        """Each with its heading."""
+        pairs = [(self.call, self.report), *self.others.items()]
+        return [(self.label + f", call {n}" * bool(n), report) for n, report in pairs if report]
+
+    def stored(self) -> dict[str, Any]:
+        stored = {"label": self.label, **self.facts}
+        stored["report"] = self.report and storage.store(self.report)
+        if self.others:
+            others = self.others.items()
+            stored["others"] = [{"call": n, "report": storage.store(x)} for n, x in others]
+        if self.timeline:
+            stored["history"] = self.timeline.stored()
+        return stored
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,25 +62,25 @@ class Collected:
         placements = (phrases.placement(entry.report) for entry in self.entries if entry.report)
         for placement in dict.fromkeys(placements):
             out.add((placement, "dim"))
-        for entry in self.entries:
-            if entry.report and entry.report.findings:
+        for heading, report in self._reports():
+            if report.findings:
                 out.add()
-                out.extend(terminal.findings(entry.report, entry.label))
-                out.extend(terminal.repairs([phrases.repair_call(entry.report)]))
+                out.extend(terminal.findings(report, heading))
+                out.extend(terminal.repairs([phrases.repair_call(report)]))
         return out
 
+    def _reports(self) -> list[tuple[str, Report]]:
+        return [pair for entry in self.entries for pair in entry.reports()]
+
     def to_json(self) -> str:
-        entries = [
-            {"label": e.label, **e.facts, "report": e.report and storage.store(e.report)}
-            for e in self.entries
-        ]
-        return storage.dumps(storage.collection(entries))
+        return storage.dumps(storage.collection([entry.stored() for entry in self.entries]))
 
     def to_html(self) -> str:
         from lastbit._render import page
 
-        summary = page.summary(self.title, self.table, self.warnings, self.notes)
-        sections = [page.section(e.report, e.label) for e in self.entries if e.report]
+        timelines = [(e.label, e.timeline) for e in self.entries if e.timeline]
+        summary = page.summary(self.title, self.table, self.warnings, self.notes, timelines)
+        sections = [page.section(report, heading) for heading, report in self._reports()]
         return page.document(self.title, [summary, *sections])
 
 

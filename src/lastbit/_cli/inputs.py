@@ -1,4 +1,4 @@
-"""Reading `.npy` and `.npz` files into a function's arguments."""
+"""Reading `.npy`, `.npz` and `.safetensors` files into a function's arguments."""
 
 import inspect
 import io
@@ -8,7 +8,7 @@ import tokenize
 import zipfile
 import zlib
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import IO, Any
 
 import jax
 import numpy as np
@@ -19,6 +19,18 @@ from lastbit._formats import FLOAT64, is_inexact, real_dtype
 from lastbit._text import printable
 
 _DAMAGE = (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error, tokenize.TokenError)
+_SAFETENSORS = {
+    **{f"{kind[0].upper()}{n}": f"{kind}{n}" for kind in ("int", "uint") for n in (8, 16, 32, 64)},
+    **{f"F{n}": f"float{n}" for n in (16, 32, 64)},
+    "BF16": "bfloat16",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
+    "C64": "complex64",
+    "BOOL": "bool",
+}
 
 Call = tuple[list[Any], dict[str, Any]]
 
@@ -97,8 +109,13 @@ def _array(file: Any) -> np.ndarray | None:
 def _read(path: str) -> list[tuple[str | None, Any]]:
     try:
         with open(path, "rb") as file:
+            # Such a file starts with a length, which may spell anything, and then JSON.
+            if path.endswith(".safetensors") or file.peek(10)[4:10] == b'\0\0\0\0{"':
+                return _read_safetensors(path, file)
             if not file.peek(6).startswith((b"\x93NUMPY", b"PK")):
-                raise InputError(f"{path} is not a .npy or .npz file. Pickles are never read.")
+                raise InputError(
+                    f"{path} is not a .npy, .npz or .safetensors file. Pickles are never read."
+                )
             if not file.peek(2).startswith(b"PK"):
                 return [(None, _array(file))]
             with zipfile.ZipFile(file) as archive:
@@ -113,15 +130,35 @@ def _read(path: str) -> list[tuple[str | None, Any]]:
         raise InputError(f"{path} is truncated or damaged ({describe(error)}).") from error
 
 
+def _read_safetensors(path: str, file: IO[bytes]) -> list[tuple[str | None, Any]]:
+    """The library's NumPy loader has no float8, so this takes the bytes that it has checked."""
+    import safetensors
+
+    try:
+        tensors = dict(safetensors.deserialize(file.read()))
+    except safetensors.SafetensorError as error:
+        raise InputError(f"{path} is truncated or damaged ({describe(error)}).") from error
+    arrays: list[tuple[str | None, Any]] = []
+    for name in sorted(sorted(tensors), key=_position):
+        tensor = tensors[name]
+        if tensor["dtype"] not in _SAFETENSORS:
+            raise InputError(f"{path}[{name!r}] has dtype {tensor['dtype']}, which is not read.")
+        dtype = jax.numpy.dtype(_SAFETENSORS[tensor["dtype"]])
+        arrays.append((name, np.frombuffer(tensor["data"], dtype).reshape(tensor["shape"])))
+    return arrays
+
+
 def _convert(array: Any, label: str, dtype: np.dtype | None) -> np.ndarray:
     if not isinstance(array, np.ndarray):
         raise InputError(f"{label} is not an array.")
-    if array.dtype.kind == "V" and array.dtype.names is None:
+    if array.dtype.type is np.void and array.dtype.names is None:
         return _from_raw_bytes(array, label, dtype)
     kind, size = array.dtype.kind, array.dtype.itemsize
-    if kind not in "biufc" or size > (16 if kind == "c" else 8):
+    is_narrow_float = kind == "V" and array.dtype.names is None  # one of ml_dtypes
+    if not is_narrow_float and (kind not in "biufc" or size > (16 if kind == "c" else 8)):
         raise InputError(f"{label} has dtype {array.dtype}, which JAX cannot compute with.")
-    array = array.astype(array.dtype.newbyteorder("="), copy=False)
+    if not array.dtype.isnative:
+        array = array.astype(array.dtype.newbyteorder("="))
     if dtype is None or not is_inexact(array.dtype):
         return array
     converted = round_input(array, dtype)

@@ -19,6 +19,14 @@ class Limits:
 
 
 @dataclass(frozen=True)
+class Schedule:
+    """Which calls `lastbit run` audits, beside the first."""
+
+    every: int | None
+    watches: bool  # for a result that turns non-finite
+
+
+@dataclass(frozen=True)
 class Measure:
     metric: str | None
     outputs: Sequence[str]

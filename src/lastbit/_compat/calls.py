@@ -11,13 +11,16 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 import jax
-from jax._src import array, config, core, dispatch, pmap
+import jax.extend.core
+from jax._src import array, config, dispatch, mesh, pmap
 from jax._src.lax.control_flow import loops
 from jax._src.util import weakref_lru_cache as _weakref_lru_cache
 
 ArrayImpl: Any = array.ArrayImpl
 trace_settings: Any = config.trace_context  # all that JAX's cache of traces depends on
 
+_meshes: Any = mesh if hasattr(mesh, "device_context") else config  # they moved after JAX 0.10
+_MESHES = config.mesh_context_manager, _meshes.abstract_mesh_context_manager, _meshes.device_context
 _DIFFERENTIATORS = ("jax._src.interpreters.ad", "jax._src.interpreters.partial_eval")
 
 
@@ -62,7 +65,7 @@ def intercept_loops(handle: Callable[[EagerLoop, Sequence[Any]], Any]) -> None:
         return handle(loop, operands)
 
     for primitive in (loops.scan_p, loops.while_p):
-        primitive.impl = functools.partial(run, primitive, primitive.impl)
+        primitive.def_impl(functools.partial(run, primitive, primitive.impl))
 
 
 def _loop_path(path: str, maker: str, primitive: Any) -> str:
@@ -95,7 +98,7 @@ def intercept_pmap(stand_in: Callable[[Any, Mapped], Any]) -> None:
             cached.jitted_f._stand_in = stand_in(jitted, mapped)
         return cached._replace(jitted_f_with_shardings=cached.jitted_f._stand_in)
 
-    pmap._cached_shard_map = cached_shard_map
+    pmap._cached_shard_map = cached_shard_map  # type: ignore[assignment]
 
 
 def intercept_compilation() -> None:
@@ -150,14 +153,12 @@ def with_outputs(jaxpr: Any, indices: tuple[int, ...]) -> Any:
     bare = jaxpr.jaxpr
     chosen = [bare.outvars[i] for i in indices]
     changed = bare.replace(outvars=chosen, debug_info=bare.debug_info.with_unknown_names())
-    return core.ClosedJaxpr(changed, jaxpr.consts)
+    return jax.extend.core.ClosedJaxpr(changed, jaxpr.consts)
 
 
 def current_settings() -> Callable[[], contextlib.AbstractContextManager[None]]:
     """What makes a context in which JAX's settings and mesh are as they are now."""
-    states = [*config.config_states.values(), config.mesh_context_manager]
-    values = [(state, state.value) for state in states]
-    values += [(s, s.value) for s in (config.abstract_mesh_context_manager, config.device_context)]
+    values = [(state, state.value) for state in (*config.config_states.values(), *_MESHES)]
 
     @contextlib.contextmanager
     def restored() -> Iterator[None]:

@@ -6,12 +6,13 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax.numpy as jnp
 
-from lastbit._render.excerpts import place, shown
+from lastbit._render.excerpts import file_name, place, shown
 from lastbit._render.layers import Branch
+from lastbit._render.timeline import Moment, Source
 from lastbit._report.findings import Loop, Tensor
 
 if TYPE_CHECKING:
@@ -22,6 +23,8 @@ _OPEN_BIN = 62  # the exponent whose bin also holds all larger errors
 _MOST_POINTS = 200
 _MOST_TENSORS = 36
 _MOST_TICKS = 6
+_MOST_CURVES, _MOST_NAMED = 120, 5
+_DEEPEST = 16  # bits past overflow, where the scale of headroom stops
 _MOST_COLUMNS, _MOST_LABELS = 100, 8
 
 
@@ -115,6 +118,69 @@ def _round_numbers(low: float, high: float) -> range:
     steps = (m * 10**e for e in itertools.count() for m in (1, 2, 5))
     step = next(s for s in steps if s * _MOST_TICKS > high - low)
     return range(math.ceil(low / step) * step, math.floor(high) + 1, step)
+
+
+class Series(NamedTuple):
+    points: str
+    title: str
+    rank: int | None  # of those few that have a colour and a line in the legend
+
+
+class Plot(NamedTuple):
+    heading: str
+    caption: str
+    series: list[Series]  # the most important is drawn last
+    calls: list[Tick]
+    levels: list[Tick]
+    limit: float | None = None  # where overflow begins
+
+
+def over_calls(moments: Sequence[Moment]) -> list[Plot]:
+    """The digits against the call, and for each dtype the headroom of its tensors."""
+    last = max(moment.call for moment in moments)
+    calls = [Tick(round(100 * n / last, 1), f"{n:,}") for n in _round_numbers(0, last)]
+
+    def scaled(curves: Sequence[Sequence[tuple[int, float]]], low: int, high: int) -> Any:
+        def height(y: float) -> float:
+            return round(100 * (high - min(max(y, low), high)) / (high - low), 1)
+
+        lines = [" ".join(f"{100 * n / last:.1f},{height(y)}" for n, y in c) for c in curves]
+        return lines, [Tick(height(n), str(n)) for n in _round_numbers(low, high)], height(0)
+
+    plots = []
+    if digits := [(m.call, m.digits) for m in moments if math.isfinite(m.digits)]:
+        (line,), levels, _ = scaled([digits], 0, max(1, *(math.ceil(d) for _, d in digits)))
+        caption = "The correct digits of the result that lost the most, by call."
+        plots.append(Plot("Digits", caption, [Series(line, "digits", None)], calls, levels))
+
+    curves: dict[Source, list[tuple[int, float]]] = {}
+    for moment in moments:
+        for source, bits in moment.headroom.items():
+            curves.setdefault(source, []).append((moment.call, bits))
+    least = {source: min(bits for _, bits in curve) for source, curve in curves.items()}
+    ranked = sorted(curves, key=least.__getitem__)[:_MOST_CURVES]
+    for dtype in dict.fromkeys(source.dtype for source in ranked):
+        sources = [source for source in ranked if source.dtype == dtype]
+        named = [bits for source in sources[:_MOST_NAMED] for _, bits in curves[source]]
+        low = max(min(0, math.floor(least[sources[0]])), -_DEEPEST)
+        high = max(1, math.ceil(1.25 * max(named)))
+        lines, levels, limit = scaled([curves[source] for source in sources], low, high)
+        series = [
+            Series(line, _described(source, least[source]), i if i < _MOST_NAMED else None)
+            for i, (source, line) in enumerate(zip(sources, lines, strict=True))
+        ]
+        caption = (
+            "How often each tensor's largest true value could double before it overflows, by call. "
+            "A tensor with more room than the scale shows is drawn at the top."
+        )
+        heading = f"Headroom to overflow in {dtype}"
+        plots.append(Plot(heading, caption, series[::-1], calls, levels, limit))
+    return plots
+
+
+def _described(source: Source, least: float) -> str:
+    what = f"{file_name(source.file)}:{source.line} {source.primitive}"
+    return f"{what}{', backward' * source.backward}: {least:.1f} bits at the least"
 
 
 class Column(NamedTuple):

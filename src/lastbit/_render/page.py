@@ -10,6 +10,7 @@ import jinja2
 from markupsafe import Markup
 
 from lastbit._render import excerpts, layers, phrases
+from lastbit._render.timeline import Timeline
 from lastbit._text import printable
 
 if TYPE_CHECKING:
@@ -27,9 +28,24 @@ def fragment(parts: Sequence[Markup]) -> str:
     return str(_render("fragment", parts=parts))
 
 
-def summary(title: str, table: phrases.Table, warnings: list[str], notes: list[str]) -> Markup:
-    """The table that leads a page of several reports."""
-    return _render("summary", title=title, table=table, warnings=warnings, notes=notes)
+def summary(
+    title: str,
+    table: phrases.Table,
+    warnings: list[str],
+    notes: list[str],
+    timelines: Sequence[tuple[str, Timeline]] = (),
+) -> Markup:
+    """The table that leads a page of several reports, and each row's course over its calls."""
+    courses = [(label, _plots(line)) for label, line in timelines if len(line.moments) > 1]
+    return _render(
+        "summary", title=title, table=table, warnings=warnings, notes=notes, courses=courses
+    )
+
+
+def _plots(timeline: Timeline) -> Any:
+    from lastbit._render import charts
+
+    return charts.over_calls(timeline.in_order())
 
 
 def plan(lines: Sequence[str], warning: str, usage: Sequence[str]) -> Markup:

@@ -1,44 +1,57 @@
-"""Replacing `jax.jit` once the script imports JAX, to see the calls of its own functions."""
+"""Hooking into JAX once the script imports it, to see the calls of compiled programs."""
 
 import functools
 import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from types import MethodType, ModuleType
-from typing import Any
+from typing import Any, Protocol
 
 from lastbit._cli.run.ownership import Origin, find_origin
 
-# Makes the call `jitted(*args, **kwargs)` and returns its result.
-CallHandler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
-# Takes the function and the options that `jax.jit` was given.
-MakeHandler = Callable[[Origin, Callable[..., Any], dict[str, Any]], CallHandler]
+_NEVER_DRIVE = ("lastbit.", "jax._src.")  # what these compile is not a model of the user's
+
+
+class Listener(Protocol):
+    """Takes over the calls. It loads most of lastbit, so it is made only when one needs it."""
+
+    def of_jit(self, jitted: Any, fun: Any, origin: Origin | None) -> Any: ...
+    def of_pmap(self, jitted: Any, mapped: Any) -> Any: ...
+    def call(self, callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
+    def call_loop(self, loop: Any, operands: Sequence[Any]) -> Any: ...
+    def follow(self, callee: Any, traced: Any, args: Any, kwargs: Any) -> Any: ...
 
 
 class InterceptedFunction:
-    """Stands in for a jitted function, and hands its calls to a handler."""
+    """Stands in for a jitted function, and hands its calls to the listener."""
 
     # Slots, because `functools.wraps` copies a `__dict__` into every wrapper.
-    __slots__ = ("__dict__", "__jitted", "__handler", "__weakref__")
+    __slots__ = ("__dict__", "__jitted", "__listener", "__callee", "__weakref__")
 
-    def __init__(self, jitted: Any, handler: CallHandler) -> None:
-        self.__jitted, self.__handler = jitted, handler
+    def __init__(
+        self, jitted: Any, listener: Callable[[], Listener], describe: Callable[[Listener], Any]
+    ) -> None:
+        self.__jitted, self.__listener = jitted, listener
+        self.__callee = functools.cache(lambda: describe(listener()))
         functools.update_wrapper(self, jitted)
         self.__wrapped__ = jitted.__wrapped__
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.__handler(self.__jitted, args, kwargs)
+        return self.__listener().call(self.__callee(), args, kwargs)
+
+    def trace(self, /, *args: Any, **kwargs: Any) -> Any:
+        traced = self.__jitted.trace(*args, **kwargs)
+        return self.__listener().follow(self.__callee(), traced, args, kwargs)
+
+    def lower(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.trace(*args, **kwargs).lower()
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__jitted, name)
-
-    # `isinstance(f, jax.stages.Wrapped)` looks for these two without calling `__getattr__`.
-    lower = property(lambda self: self.__jitted.lower)
-    trace = property(lambda self: self.__jitted.trace)
 
     def __repr__(self) -> str:
         return repr(self.__jitted)
@@ -51,23 +64,44 @@ class InterceptedFunction:
         return operator.getitem, ((self.__jitted,), 0)
 
 
-def intercept_jit(script: str, make_handler: MakeHandler) -> None:
-    """Intercept the functions of `script` and of its own modules that `jax.jit` is given."""
+def intercept(script: str, listener: Callable[[], Listener]) -> None:
+    """Hand the listener each call that may run code of `script` or of its own modules."""
 
     def patch(jax: Any) -> None:
+        from lastbit._compat import calls, literals
+
         plain_jit = jax.jit
+
+        def intercepted(caller: str, args: Any, options: dict[str, Any]) -> Any:
+            jitted = plain_jit(*args, **options)
+            if not args:
+                return lambda fun: intercepted(caller, (fun,), options)
+            origin = find_origin(args[0], script)
+            if origin is None and caller.startswith(_NEVER_DRIVE):
+                return jitted
+            if origin:
+                listener()  # now, so that the wait is not part of the first call
+            return InterceptedFunction(
+                jitted, listener, lambda to: to.of_jit(jitted, args[0], origin)
+            )
 
         @functools.wraps(plain_jit)
         def jit(*args: Any, **options: Any) -> Any:
-            jitted = plain_jit(*args, **options)
-            if not args:
-                return lambda fun: jit(fun, **options)
-            origin = find_origin(args[0], script)
-            if origin is None:
-                return jitted
-            return InterceptedFunction(jitted, make_handler(origin, args[0], options))
+            return intercepted(sys._getframe(1).f_globals.get("__name__", ""), args, options)
+
+        def pmapped(jitted: Any, mapped: Any) -> Any:
+            return InterceptedFunction(jitted, listener, lambda to: to.of_pmap(jitted, mapped))
+
+        def loop(loop: Any, operands: Sequence[Any]) -> Any:
+            if loop.caller.startswith(_NEVER_DRIVE):
+                return loop.jitted(*operands)
+            return listener().call_loop(loop, operands)
 
         jax.jit = jit
+        literals.record_literals()
+        calls.intercept_pmap(pmapped)
+        calls.intercept_loops(loop)
+        calls.intercept_compilation()
 
     if "jax" in sys.modules:
         patch(sys.modules["jax"])

@@ -4,7 +4,9 @@ import functools
 import inspect
 import os
 import site
+import sys
 import sysconfig
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from types import CodeType
@@ -58,6 +60,32 @@ def find_origin(fun: Any, script: str) -> Origin | None:
     return None
 
 
+def traced_origin(jaxpr: Any, script: str) -> Origin | None:
+    """The user's function that made the most of a library's program, if any made some."""
+    from jax.extend.core import jaxprs_in_params
+
+    from lastbit._compat import code_stack
+
+    votes: Counter[CodeType] = Counter()
+    seen: set[int] = set()
+    waiting = [jaxpr]
+    while waiting:
+        for equation in waiting.pop().eqns:
+            own = [code for code in code_stack(equation) if _is_own_file(code.co_filename, script)]
+            inner = list(jaxprs_in_params(equation.params))
+            # A stack that reaches a module's top level is that of a caller.
+            if own and own[-1].co_name != "<module>":
+                votes[own[-1]] += 1 + sum(len(each.eqns) for each in inner)
+            else:
+                waiting += [each for each in inner if id(each) not in seen]
+                seen.update(map(id, inner))
+    return next((_own(code.co_qualname, code, script) for code, _ in votes.most_common(1)), None)
+
+
+def is_own_module(name: str, script: str) -> bool:
+    return _is_own_file(getattr(sys.modules.get(name), "__file__", None) or "<none>", script)
+
+
 def _inherited_origin(method: Any, script: str) -> Origin | None:
     """For a library's method that runs the user's class, as Flax's `model.apply` does."""
     owner = type(method.__self__)
@@ -89,10 +117,11 @@ def _own(name: str, code: CodeType, script: str) -> Origin | None:
 
 @functools.cache
 def _is_own_file(filename: str, script: str) -> bool:
+    """`script` may also be the folder of a package that is run with -m."""
     if filename.startswith("<"):  # generated code
         return False
     path = Path(filename).resolve()
-    if path == Path(script):
+    if path.is_relative_to(script):
         return True
     installed = "site-packages" in path.parts or any(map(path.is_relative_to, _LIBRARIES))
     return not installed

@@ -1,0 +1,212 @@
+"""Logging a signature's calls, so that the first one to turn non-finite can be found and audited.
+
+Copying a donated state for each call, or even reading it, would slow a step by a tenth or more.
+So calls are logged in windows. A window keeps all the inputs of its first call, and of later calls
+only those that the call before did not return. Running it again gives back the rest. Most results
+are counted after every call, but a state that cannot lose a NaN is counted at the window's end.
+"""
+
+import dataclasses
+import operator
+import time
+import weakref
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from lastbit._audit.passage import infecting
+from lastbit._cli.run.callees import Callee
+from lastbit._cli.run.copies import copied, is_deleted
+from lastbit._cli.run.nonfinite import Check
+from lastbit._cli.run.signature import Call, Signature
+
+# A window lasts this many times as long as its copy and its last count are estimated to take.
+_AMORTIZED = 200
+_SECONDS_PER_BYTE, _SECONDS_PER_ARRAY, _SECONDS_PER_WINDOW = 5e-10, 1e-5, 3e-4
+_LONGEST = 30.0  # seconds
+_MOST_CALLS = 1000
+_SHARED_CALLS = 64  # processes must agree on where a window ends, so they cannot use a clock
+_SMALL_BYTES, _SMALL_COUNT = 1 << 18, 8  # so little state is simply counted every time
+_LOG_BYTES = 1 << 26  # of batches and the like, which the script would have freed
+
+
+@dataclasses.dataclass(frozen=True)
+class Links:
+    """Which outputs of a call are the next one's inputs, and what follows from that."""
+
+    outputs: Sequence[int] = ()
+    inputs: Sequence[int] = ()
+    others: Sequence[int] = ()  # the inputs that are not linked
+    donated_others: Sequence[int] = ()  # by their places among those
+    other_sizes: Sequence[int] = ()
+    late: Sequence[int] = ()  # rows of the float outputs that are counted at the end of a window
+    seconds: float = 0.0  # of a window; 0 for one call each
+
+
+_NO_LINKS = Links()
+
+
+@dataclasses.dataclass
+class Window:
+    links: Links
+    ends_at: float
+    checks: tuple[Check, ...] = ()  # that after every call, and that at the end
+    calls: list[Call] = dataclasses.field(default_factory=list)
+    held: dict[int, int] = dataclasses.field(default_factory=dict)  # bytes, by an array's id
+    bytes: int = 0
+    most_bytes: float = 0
+    late_counts: Any = None
+    is_uncounted: bool = False  # the script deleted the state before its count
+    is_due: bool = False  # its one call is to be audited, whatever the counts
+    examined: int = 0  # calls, in case a signal interrupts that
+
+    @classmethod
+    def of(cls, call: Call, is_due: bool = False) -> "Window":
+        return cls(_NO_LINKS, 0.0, calls=[call], is_due=is_due)
+
+    def is_ready(self) -> bool:
+        last = self.calls[-1].counts if self.late_counts is None else self.late_counts
+        return last is None or bool(last.is_ready())
+
+
+class Watch:
+    """The log of one thread. Nothing here waits for a device."""
+
+    def __init__(self, signature: Signature) -> None:
+        self.signature = signature
+        self.closed: deque[Window] = deque()
+        self.open: Window | None = None
+        self.fed_back: Sequence[int] = ()  # inputs, even if no window needs the links
+        self.spare_bytes = float("inf")
+        self._links = _NO_LINKS
+        self._carried: list[Any] = []  # the linked outputs of the open window's last call
+        self._late: list[list[Any]] = []
+        self._checks: dict[bool, tuple[Check, Check]] = {}  # by whether there are links
+        self._returned: list[Any] | None = None  # weakly, to learn the links from
+        self._calls_since_change = 0
+
+    def windows(self) -> list[Window]:
+        return [*self.closed, self.open] if self.open else list(self.closed)
+
+    def holds(self, ids: Sequence[int]) -> bool:
+        return any(not window.held.keys().isdisjoint(ids) for window in self.windows())
+
+    def continues(self, callee: Callee, inputs: list[Any]) -> bool:
+        """Whether a call belongs in the open window. If it does not, that is closed."""
+        if self.open is not None:
+            if all(map(operator.is_, map(inputs.__getitem__, self._links.inputs), self._carried)):
+                return True
+            self.close()
+            self._links, self._calls_since_change = _NO_LINKS, 0
+        elif self._returned is not None:
+            self._learn(callee, inputs)
+        return False
+
+    def kept(self, inputs: list[Any], continues: bool) -> list[Any]:
+        """What the log needs of a call's inputs, safe from the call and from the script."""
+        donated = self.signature.donated
+        if not continues:
+            mutable = [i for i, x in enumerate(inputs) if isinstance(x, np.ndarray)]
+            return copied(inputs, {*donated, *mutable})
+        others = [inputs[i] for i in self._links.others]
+        mutable = [i for i, x in enumerate(others) if isinstance(x, np.ndarray)]
+        return copied(others, {*self._links.donated_others, *mutable})
+
+    def log(self, call: Call, outputs: list[Any], room: float) -> None:
+        signature, links, window = self.signature, self._links, self.open
+        if call.inputs is None:
+            links = _NO_LINKS
+        prompt, late = checks = window.checks if window else self._checks_for(links)
+        call.counts = prompt.start(prompt.pick(outputs))
+        if window is None:
+            window = self.open = Window(links, time.monotonic() + links.seconds, checks)
+            self._hold(window, call.inputs or (), signature.sizes)
+            window.most_bytes = min(room, window.bytes + max(window.bytes, _LOG_BYTES))
+        else:
+            self._hold(window, call.inputs or (), links.other_sizes)
+        if not signature.can_run_again and call.inputs is not None:
+            call.outputs = outputs
+            window.held.update(dict.fromkeys(map(id, outputs), 0))
+        window.calls.append(call)
+        self._carried = list(map(outputs.__getitem__, links.outputs))
+        self._late = late.pick(outputs)
+        if not links.seconds or self._is_full(window):
+            self.close()
+        if not links.seconds:
+            self.remember(outputs)
+
+    def _checks_for(self, links: Links) -> tuple[Check, Check]:
+        floats, usual, is_linked = self.signature.floats, self.signature.usual, bool(links.seconds)
+        checks = self._checks.get(is_linked)
+        if checks is None or checks[0].irregular is not usual.irregular:
+            prompt = sorted(set(range(len(floats))) - set(links.late))
+            checks = Check(prompt, floats, usual), Check(links.late, floats, usual)
+        self._checks[is_linked] = checks
+        return checks
+
+    def _hold(self, window: Window, arrays: Sequence[Any], sizes: Sequence[int]) -> None:
+        if not all(map(window.held.__contains__, map(id, arrays))):
+            for key, size in zip(map(id, arrays), sizes, strict=True):
+                if key not in window.held:
+                    window.held[key] = size
+                    window.bytes += size
+
+    def _is_full(self, window: Window) -> bool:
+        each = (window.bytes - sum(self.signature.sizes)) / len(window.calls)
+        if window.bytes + max(each, 0) >= window.most_bytes or len(window.calls) >= _MOST_CALLS:
+            return True
+        if self.signature.is_shared:
+            return len(window.calls) >= _SHARED_CALLS
+        return time.monotonic() >= window.ends_at
+
+    def close(self) -> None:
+        window, late = self.open, self._late
+        if window is None:
+            return
+        self.open, self._carried, self._late = None, [], []
+        self.closed.append(window)
+        if late:
+            window.is_uncounted = any(is_deleted(x) for group in late for x in group)
+            if not window.is_uncounted:
+                with self.signature.as_called():
+                    window.late_counts = window.checks[1].start(late)
+
+    def remember(self, outputs: list[Any]) -> None:
+        """Look for links at the next call, ever more rarely."""
+        self._calls_since_change += 1
+        if self._calls_since_change.bit_count() == 1:
+            self._returned = list(map(weakref.ref, outputs))
+
+    def _learn(self, callee: Callee, inputs: list[Any]) -> None:
+        signature, returned, self._returned = self.signature, self._returned or [], None
+        alive = [reference() for reference in returned]
+        places = {id(x): i for i, x in enumerate(alive) if x is not None}
+        fed = {j: places[id(x)] for j, x in enumerate(inputs) if id(x) in places}
+        self.fed_back, self._links = list(fed), _NO_LINKS
+        if not (fed and signature.can_run_again and callee.is_one_program):
+            return
+        sources = infecting(callee.jaxpr(*signature.shape.merge(inputs)))
+        lasting = {i for j, i in fed.items() if j in sources[i]}
+        late = [row for row, i in enumerate(signature.floats) if i in lasting]
+        late_bytes = sum(signature.float_sizes[row] for row in late)
+        if len(late) <= _SMALL_COUNT and late_bytes <= _SMALL_BYTES:
+            late, late_bytes = [], 0
+        saved = [signature.sizes[j] for j in signature.donated if j in fed]
+        if not (late or saved):
+            return
+        cost = _SECONDS_PER_WINDOW + _SECONDS_PER_BYTE * (late_bytes + sum(saved))
+        cost += _SECONDS_PER_ARRAY * (len(late) + len(saved))
+        others = [j for j in range(len(inputs)) if j not in fed]
+        self._checks.pop(True, None)
+        seconds = min(_AMORTIZED * cost, _LONGEST)
+        self._links = Links(
+            outputs=list(fed.values()),
+            inputs=list(fed),
+            others=others,
+            donated_others=np.flatnonzero(np.isin(others, signature.donated)).tolist(),
+            other_sizes=[signature.sizes[j] for j in others],
+            late=late,
+            seconds=seconds,
+        )
