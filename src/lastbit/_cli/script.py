@@ -15,6 +15,8 @@ from types import ModuleType, TracebackType
 
 from lastbit._cli.errors import InputError
 
+_OURS = "lastbit._cli", "lastbit._compat"
+
 
 def read_source(path: str) -> bytes:
     try:
@@ -126,7 +128,7 @@ def _hide_our_frames(error: BaseException | None, seen: set[int]) -> None:
 def _without_our_frames(entry: TracebackType | None) -> TracebackType | None:
     kept = []
     while entry is not None:
-        if not str(entry.tb_frame.f_globals.get("__package__")).startswith("lastbit._cli"):
+        if not str(entry.tb_frame.f_globals.get("__package__")).startswith(_OURS):
             kept.append(entry)
         entry = entry.tb_next
     for outer in reversed(kept):

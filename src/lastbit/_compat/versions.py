@@ -5,6 +5,7 @@ from importlib.metadata import version
 
 _PRIVATE_NAMES = """
     config._check_vma config.compute_on_context_manager config.threefry_partitionable
+    config.config_states dispatch.xla_primitive_callable pmap._cached_shard_map
     config.hlo_source_file_canonicalization_regex compute_on.compute_on_p
     compute_on.extend_compute_type core.EvalTrace core.InternalMutableArrayEffect core.trace_ctx
     core.unsafe_am_i_under_a_jit interpreters.ad.backward_pass interpreters.ad.custom_lin_p

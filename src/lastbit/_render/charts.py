@@ -5,12 +5,13 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
+import os
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax.numpy as jnp
 
-from lastbit._render.excerpts import file_name, place, shown
+from lastbit._render.excerpts import place, shown
 from lastbit._render.layers import Branch
 from lastbit._render.timeline import Moment, Source
 from lastbit._report.findings import Loop, Tensor
@@ -158,7 +159,7 @@ def over_calls(moments: Sequence[Moment]) -> list[Plot]:
         for source, bits in moment.headroom.items():
             curves.setdefault(source, []).append((moment.call, bits))
     least = {source: min(bits for _, bits in curve) for source, curve in curves.items()}
-    ranked = sorted(curves, key=least.__getitem__)[:_MOST_CURVES]
+    ranked = sorted(curves, key=lambda source: round(least[source], 1))[:_MOST_CURVES]
     for dtype in dict.fromkeys(source.dtype for source in ranked):
         sources = [source for source in ranked if source.dtype == dtype]
         named = [bits for source in sources[:_MOST_NAMED] for _, bits in curves[source]]
@@ -170,7 +171,7 @@ def over_calls(moments: Sequence[Moment]) -> list[Plot]:
             for i, (source, line) in enumerate(zip(sources, lines, strict=True))
         ]
         caption = (
-            "How often each tensor's largest true value could double before it overflows, by call. "
+            "The bits between each tensor's largest true value and overflow, by call. "
             "A tensor with more room than the scale shows is drawn at the top."
         )
         heading = f"Headroom to overflow in {dtype}"
@@ -179,8 +180,8 @@ def over_calls(moments: Sequence[Moment]) -> list[Plot]:
 
 
 def _described(source: Source, least: float) -> str:
-    what = f"{file_name(source.file)}:{source.line} {source.primitive}"
-    return f"{what}{', backward' * source.backward}: {least:.1f} bits at the least"
+    what = f"{os.path.basename(source.file)}:{source.line} {source.primitive}"
+    return f"{what}{', backward' * source.backward}: down to {least:z.1f} bits"
 
 
 class Column(NamedTuple):

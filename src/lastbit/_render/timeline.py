@@ -47,7 +47,8 @@ class Timeline:
                 bits = math.log2(float(ml_dtypes.finfo(t.dtype).max)) - math.log2(t.largest)
                 if math.isfinite(bits):
                     headroom[source] = min(bits, headroom.get(source, math.inf))
-        digits = report.digits if report.trusted else min(report.digits, 0.0)
+        has_nan = any(output._reference_has_nan for output in report.outputs)
+        digits = report.digits if report.trusted and not has_nan else min(report.digits, 0.0)
         moment = Moment(call, digits, _tightest(headroom))
         if self.moments and self.moments[-1].audits < self._stride:
             moment = _worst(self.moments.pop(), moment)

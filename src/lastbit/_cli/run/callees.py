@@ -16,6 +16,7 @@ from lastbit._interpreter.arguments import ArgumentSplitter, CallShape, per_func
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
+_ABSTRACT = jax.ShapeDtypeStruct, jax.core.ShapedArray  # what `lower` takes for an array
 _LEAVES = jax.Array, np.ndarray, np.generic, int, float
 
 
@@ -73,7 +74,7 @@ class Callee:
         return inputs, tree
 
     def shape(self, args: Args, kwargs: Kwargs) -> CallShape:
-        splitter = ArgumentSplitter(self._fun, *self._statics, whole=(jax.ShapeDtypeStruct,))
+        splitter = ArgumentSplitter(self._fun, *self._statics, whole=_ABSTRACT)
         return splitter.split(args, kwargs)[0]
 
     def donated(self, shape: CallShape) -> list[int]:
@@ -156,7 +157,12 @@ class Loop(Callee):
         self.run = self._jitted = self._fun = loop.jitted
         self._loop, self.origin, self.history = loop, origin, _loop_history(origin)
         self._statics = self._donated = (), ()
-        self._kind = (loop.length, loop.is_differentiated, *loop.body.out_avals)
+        self._kind = (
+            loop.length,
+            loop.is_differentiated,
+            bool(loop.body.effects),
+            *loop.body.out_avals,
+        )
         if loop.is_differentiated:  # JAX has split it, and its results are JAX's own residuals
             self.obstacle = "it is a loop that is differentiated outside any jit"
 

@@ -35,7 +35,7 @@ class InterceptedFunction:
         self.__jitted, self.__listener = jitted, listener
         self.__callee = functools.cache(lambda: describe(listener()))
         functools.update_wrapper(self, jitted)
-        self.__wrapped__ = jitted.__wrapped__
+        self.__wrapped__ = getattr(jitted, "__wrapped__", jitted)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.__listener().call(self.__callee(), args, kwargs)

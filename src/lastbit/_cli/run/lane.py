@@ -74,6 +74,8 @@ class Lane:
                 ids = ids or list(map(id, map(inputs.__getitem__, donated)))
                 if watch.holds(ids):
                     self.settle(watch)
+                elif not is_own and watch.is_about_to_lose(ids):
+                    self._close(watch)
 
     def bytes_beside(self, watch: Watch) -> int:
         """Those that the other watches hold."""

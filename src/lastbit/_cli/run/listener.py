@@ -53,7 +53,12 @@ class Listener:
 
     def follow(self, callee: Callee, traced: Any, args: Args, kwargs: Kwargs) -> Any:
         """`traced`, whose compiled function will come here with its calls."""
-        shape, jaxpr, plain_lower = callee.shape(args, kwargs), traced.jaxpr, traced.lower
+        try:
+            shape, jaxpr, plain_lower = callee.shape(args, kwargs), traced.jaxpr, traced.lower
+        except Exception as error:
+            if callee.origin:
+                self._tally.row(callee.origin, frozenset()).reason = describe(error)
+            return traced
 
         def on_compile(compiled: Any) -> None:
             def call(*args: Any, **kwargs: Any) -> Any:
@@ -96,7 +101,7 @@ class Listener:
         if prepared is None:
             return callee.run(*args, **kwargs)
 
-        signature, watch, call, is_due = prepared
+        signature, watch, call, is_due, changes = prepared
         donates = bool(signature.donated) and not is_traced
         try:
             if donates and signature.is_known:  # and so compiled: the signal will not wait long
@@ -111,6 +116,8 @@ class Listener:
         lane.is_busy = True
         try:
             with jax.core.eval_context() if is_traced else contextlib.nullcontext():
+                if watch.changes != changes:  # a callback or a handler made calls of its own
+                    watch.restart(call)
                 self._record(lane, watch, call, is_due, value, args, kwargs)
         except Exception as error:
             signature.is_watched = False
@@ -128,7 +135,7 @@ class Listener:
 
     def _prepare(
         self, lane: Lane, callee: Callee, args: Args, kwargs: Kwargs, is_traced: bool
-    ) -> tuple[Signature, Watch, Call, bool] | None:
+    ) -> tuple[Signature, Watch, Call, bool, int] | None:
         """Count the call, and keep what an audit would need. None if there is no more to do."""
         inputs, rest = callee.flatten(args, kwargs)
         signature = self._signature(callee, args, kwargs, inputs, rest)
@@ -160,7 +167,7 @@ class Listener:
             continues = watch.continues(callee, inputs)
             keeps = continues or self._has_room(lane, watch, is_due)
             kept = watch.kept(inputs, continues) if keeps else None
-        return signature, watch, Call(callee, number, kept), is_due
+        return signature, watch, Call(callee, number, kept), is_due, watch.changes
 
     def _signature(
         self, callee: Callee, args: Args, kwargs: Kwargs, inputs: list[Any], rest: Any
@@ -209,7 +216,7 @@ class Listener:
         signature, callee = watch.signature, call.callee
         is_known = signature.is_known
         outputs = signature.outputs_of(value) if is_known else jax.tree.leaves(value)
-        if not set(map(type, outputs)) <= {_compat.ArrayImpl}:
+        if any(issubclass(kind, jax.core.Tracer) for kind in set(map(type, outputs))):
             outputs = list(map(_concrete, outputs))
             if any(x is None for x in outputs):
                 if call.number and is_due:

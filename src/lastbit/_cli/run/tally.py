@@ -154,7 +154,8 @@ def _cells(row: Row) -> list[str]:
     if not (shown := row.shown):
         return [*cells, f"not audited: {row.reason}"]
     report = shown.report
-    if output := report._worst:
+    with_nan = (output for output in report.outputs if output._reference_has_nan)
+    if output := next(with_nan, report._worst) if shown.role else report._worst:
         ending = report.verdict, f"call {shown.call}", output.path
         return [*cells, *phrases.output_cells(output), *ending]
     if not report._diagnosis.reference:

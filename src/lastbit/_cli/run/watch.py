@@ -80,12 +80,14 @@ class Watch:
         self.open: Window | None = None
         self.fed_back: Sequence[int] = ()  # inputs, even if no window needs the links
         self.spare_bytes = float("inf")
+        self.changes = 0  # to the log
         self._links = _NO_LINKS
         self._carried: list[Any] = []  # the linked outputs of the open window's last call
         self._late: list[list[Any]] = []
         self._checks: dict[bool, tuple[Check, Check]] = {}  # by whether there are links
         self._returned: list[Any] | None = None  # weakly, to learn the links from
         self._calls_since_change = 0
+        self._sources: Sequence[frozenset[int]] = ()  # the inputs that infect each output
 
     def windows(self) -> list[Window]:
         return [*self.closed, self.open] if self.open else list(self.closed)
@@ -130,6 +132,7 @@ class Watch:
             call.outputs = outputs
             window.held.update(dict.fromkeys(map(id, outputs), 0))
         window.calls.append(call)
+        self.changes += 1
         self._carried = list(map(outputs.__getitem__, links.outputs))
         self._late = late.pick(outputs)
         if not links.seconds or self._is_full(window):
@@ -167,11 +170,22 @@ class Watch:
             return
         self.open, self._carried, self._late = None, [], []
         self.closed.append(window)
+        self.changes += 1
         if late:
             window.is_uncounted = any(is_deleted(x) for group in late for x in group)
             if not window.is_uncounted:
                 with self.signature.as_called():
                     window.late_counts = window.checks[1].start(late)
+
+    def restart(self, call: Call) -> None:
+        """Make a call start a window, which it may have been meant to continue."""
+        self.close()
+        if len(call.inputs or ()) < len(self.signature.sizes):
+            call.inputs = None
+
+    def is_about_to_lose(self, ids: Sequence[int]) -> bool:
+        """Whether these arrays include some that are still to be counted."""
+        return bool(self._late) and not set(ids).isdisjoint(map(id, self._carried))
 
     def remember(self, outputs: list[Any]) -> None:
         """Look for links at the next call, ever more rarely."""
@@ -187,8 +201,8 @@ class Watch:
         self.fed_back, self._links = list(fed), _NO_LINKS
         if not (fed and signature.can_run_again and callee.is_one_program):
             return
-        sources = infecting(callee.jaxpr(*signature.shape.merge(inputs)))
-        lasting = {i for j, i in fed.items() if j in sources[i]}
+        self._sources = self._sources or infecting(callee.jaxpr(*signature.shape.merge(inputs)))
+        lasting = {i for j, i in fed.items() if j in self._sources[i]}
         late = [row for row, i in enumerate(signature.floats) if i in lasting]
         late_bytes = sum(signature.float_sizes[row] for row in late)
         if len(late) <= _SMALL_COUNT and late_bytes <= _SMALL_BYTES:
