@@ -145,6 +145,7 @@ def test_a_narrowed_integer():
 def test_ordinary_float64_arguments_raise_no_alarm():
     x = np.random.default_rng(0).normal(size=(20, 20))
     assert not lb.audit(lambda x, n: jnp.tanh(x @ x) * n)(x, np.arange(20)).findings
+    testing.assert_accurate(jnp.sin, np.linspace(0, np.pi, 50), max_ulps=1)
 
 
 def descend(params, grads):
@@ -238,3 +239,24 @@ def test_an_index_and_a_remainder_get_no_note():
         f32([1.3, 2.7, 0.4])
     )
     assert "on purpose" not in str(report)
+
+
+def test_a_compensated_update_is_not_absorbed():
+    def step(total, lost, term):
+        new = total + (term - lost)
+        return new, (new - total) - (term - lost)
+
+    report = lb.audit(step)(WEIGHTS, 0 * WEIGHTS, np.full(200, 1e-4, bf16))
+    assert (report.value[0] == WEIGHTS).all() and report.value[1].all()
+    assert "absorbed update" not in [finding.kind for finding in report.findings]
+
+
+def test_a_wrap_before_a_shift_gets_only_a_note():
+    report = lb.audit(lambda a, b: (a + b) >> 1)(u8(200), u8(100))
+    assert report.verdict == "accurate" and "turns 300 into 44 in uint8" in str(report)
+    assert "turns" not in str(lb.audit(murmur)(u32(12345)))
+
+
+def test_a_narrowed_argument_shows_the_element_that_left_the_range():
+    (finding,) = lb.audit(jnp.log)(np.array([0.2, 1e-60])).findings
+    assert "1e-60 becomes 0" in finding.detail

@@ -271,15 +271,44 @@ def test_equal_eigenvalues():
     (finding,) = lb.audit(jax.grad(root_trace))(f32(np.diag([1, 1, 4]))).findings
     assert "eigenvalues coincide" in finding.detail and "custom_jvp" in finding.advice
     assert finding.primitive == "eigh" and finding.digits_if_fixed > 5
-    vector = jax.grad(lambda a: jnp.linalg.eigh(a)[1][:, 0].sum())
+    vector = jax.grad(lambda a: jnp.linalg.eigh(a)[1][0, 0] ** 2)
     (finding,) = lb.audit(vector)(f32(np.diag([1, 1, 4]))).findings
     assert "no derivative" in finding.advice and finding.digits_if_fixed is None
 
 
 def test_a_nan_fails_a_threshold_but_the_assertion_ignores_one_that_the_reference_shares():
     x = f32([-1, 4])
-    for blame in (True, False):
+    for blame, verdict in ((True, "faulty"), (False, "unknown")):
         report = lb.audit(jnp.sqrt, blame=blame)(x)
-        assert (report.verdict, report._fewest_digits) == ("faulty", 0)
-        assert "To repair it" not in str(report)
+        assert (report.verdict, report._fewest_digits) == (verdict, 0)
+    assert "To repair it" not in str(lb.audit(jnp.sqrt)(x))
     testing.assert_accurate(jnp.sqrt, x)
+
+
+def test_a_guard_that_misses_the_limit_is_not_promised_digits():
+    def turned(w, root=jnp.sqrt):
+        angle = root(w @ w)
+        return jnp.sin(angle) * w[0] / jnp.where(angle == 0, 1, angle)
+
+    finding = lb.audit(jax.grad(turned))(f32([0, 0])).findings[0]
+    assert "Taylor series" in finding.advice and finding.digits_if_fixed is None
+    guarded, near = jax.grad(turned)(f32([0, 0]), guarded_root), jax.grad(turned)(f32([1e-3, 0]))
+    assert guarded[0] == 0 and near[0] == pytest.approx(1, abs=1e-3)
+
+
+def test_a_select_inside_a_library_is_no_where_of_the_users():
+    def spread(x):
+        return jnp.triu(jnp.sqrt((x[:, None] - x) ** 2), 1).sum()
+
+    (finding,) = lb.audit(jax.grad(spread))(f32([1, 2, 4])).findings
+    assert "`sqrt` at zero" in finding.detail and "discards" not in finding.detail
+
+
+def test_a_mask_is_not_blamed_for_the_line_that_multiplies_it():
+    def masked_entropy(scores):
+        logarithms = jax.nn.log_softmax(jnp.where(MASK[0], scores, -jnp.inf))
+        terms = jnp.exp(logarithms) * logarithms
+        return jnp.where(MASK[0], terms, 0).sum()
+
+    (finding,) = lb.audit(jax.grad(masked_entropy))(f32([1, 2, 3])).findings
+    assert finding.source.startswith("terms") and "discards" in finding.detail

@@ -155,7 +155,8 @@ def test_a_stall_is_a_fault_and_is_not_ill_conditioned():
         return lax.while_loop(lambda state: state[2] < 30, attempt, (start, f32(0), 0))[1]
 
     report = lb.audit(march)(f32(255.5), f32(0.07))
-    assert (report.verdict, report.findings[0].kind) == ("faulty", "comparison")
+    assert (report.verdict, report.findings[0].kind) == ("faulty", "cancellation")
+    assert "changes the result of `le`" in report.findings[0].detail
     assert "ill-conditioned" not in str(report)
 
 
@@ -209,7 +210,7 @@ HEALTHY = {
         jnp.mean,
         [f32(rng().normal(size=4000)) - f32(rng().normal(size=4000).mean())],
     ),
-    "a long product": (jnp.matmul, [f32(rng().normal(size=s)) for s in ((4, 8192), (8192, 4))]),
+    "a long product": (jnp.matmul, [f32(rng().normal(size=s)) for s in ((32, 65536), (65536, 32))]),
     "Adam's bias correction": (adam_update, [f32([0.3, -2]), np.int32(1)]),
     "large logits": (
         lambda x, w: jax.nn.softmax(x @ w),

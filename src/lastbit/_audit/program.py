@@ -144,9 +144,9 @@ class Program:
         with wide_context():
             step("looking for NaNs, wraps and narrowed arguments", 0.25)
             case = self._examiner.whole_case(measured, deadline)
-            search = Search(Inquiry(case, measured.truth, arguments))
+            search = Search(Inquiry(case, measured.truth, arguments), blame)
             fields = self._examiner.examine(measured, deadline, step) if blame else {}
-            fields = search.fields(fields, blame)
+            fields = search.fields(fields)
         items = (item for name in ("findings", "tensors", "loops") for item in fields.get(name, ()))
         return fields | {"sources": sources_of(item.location for item in items)}
 

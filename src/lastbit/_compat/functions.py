@@ -229,6 +229,11 @@ def is_in_a_formula(equations: Iterable[Equation]) -> bool:
     return False
 
 
+def is_a_where(caller: Equation | None) -> bool:
+    """Whether a select beneath `caller` is one that its user wrote, as a `where` or a `cond`."""
+    return not (caller and is_library_call(caller)) or caller.params["name"] in ("_where", "select")
+
+
 def is_in_a_division(frames: Iterable[Any]) -> bool:
     """JAX takes a remainder to round a quotient down."""
     return any(frame.function_name == "floor_divide" for frame in _own_of(frames))

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
+import numpy as np
 from jax.extend.core import Literal
 
 from lastbit._arithmetics.native import is_float_cast
@@ -26,7 +27,7 @@ def maker_name(node: Node, position: int = 0) -> str:
 def literal(node: Node, position: int) -> Any:
     """An operand's value, if it is a literal."""
     atom = node.site.equation.invars[position]
-    return atom.val if isinstance(atom, Literal) and not atom.aval.shape else None
+    return atom.val if isinstance(atom, Literal) and not np.ndim(atom.val) else None
 
 
 def is_square(node: Node | None) -> bool:

@@ -80,7 +80,10 @@ def _in_floats(kernel: Kernel, operands: list[Any]) -> list[Any]:
     if site.name == "convert_element_type":
         return [jnp.trunc(terms_of(operands[0])[0].real)]
     if site.name == "scatter-add":
-        return [lax.scatter_add(*operands, params["dimension_numbers"], mode=params["mode"])]
+        x, indices, terms = operands
+        return [
+            lax.scatter_add(x, indices, terms, params["dimension_numbers"], mode=params["mode"])
+        ]
     untyped = dict.fromkeys(params.keys() & {"out_dtype", "preferred_element_type"})
     results = kernels.call_of(kernel, operands, Plain()).bind(*operands, **untyped)
     return [jnp.trunc(results[0])] if site.name == "div" else results
@@ -96,7 +99,7 @@ def _unwrapped(kernel: Kernel, given: Any, is_free: Any, *, held_in: Any) -> lis
     for i in data:
         trues[i] = true_of(operands[i]).astype(FLOAT64)
         is_outside |= (trues[i] != low_of(operands[i]).astype(FLOAT64)).any()
-    results = []
+    results: list[Any] = []
     for low, true in zip(lows, _in_floats(kernel, trues), strict=True):
         if not is_integer(low):
             results.append(jnp.where(is_outside, true, low))

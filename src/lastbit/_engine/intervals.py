@@ -89,14 +89,21 @@ def _corners(site: Site, given: Sequence[Bounds]) -> Sequence[float] | None:
 
 
 class Survey:
-    """`suspects` are the nodes that may wrap, other than on purpose or in JAX's own bookkeeping."""
+    """`suspects` are the nodes that may wrap, other than on purpose or in JAX's own bookkeeping.
+
+    The `excused` may wrap before an operation on bits, but look like no hash.
+    """
 
     def __init__(self, block: Block, arrays: Sequence[Any]) -> None:
         self._wrapping: dict[int, Node] = {}
         self._on_purpose: set[int] = set()
+        self._hashing: set[int] = set()
         self._block(block, list(map(_bounds_of, arrays)))
-        nodes = (node for i, node in sorted(self._wrapping.items()) if i not in self._on_purpose)
-        self.suspects = [node for node in nodes if not _compat.keeps_books(node.site.all_frames())]
+        nodes = [node for _, node in sorted(self._wrapping.items())]
+        nodes = [node for node in nodes if not _compat.keeps_books(node.site.all_frames())]
+        nodes = [node for node in nodes if node.index not in self._hashing]
+        self.suspects = [node for node in nodes if node.index not in self._on_purpose]
+        self.excused = [node for node in nodes if node.index in self._on_purpose]
 
     def _block(self, block: Block, inputs: Sequence[Bounds]) -> list[Bounds]:
         slots = [*inputs, *map(_bounds_of, block.slots[len(inputs) :])]
@@ -120,14 +127,17 @@ class Survey:
         found = Bounds(info.min, info.max, data.wraps, data.is_mixed)
         if corners and info.min <= min(corners) and max(corners) <= info.max:
             found = found._replace(low=min(corners), high=max(corners))
-        elif may_wrap(site):
+        elif may_wrap(site) and not _is_a_solvers_counter(site, given):
             self._wrapping[node.index] = node
             found = found._replace(wraps=data.wraps | {node.index})
             if data.is_mixed or _is_hash_factor(site, given):
                 found = found._replace(is_mixed=True)
-                self._on_purpose |= found.wraps
+                self._hashing |= found.wraps
         if site.name in _ON_BITS and not _compat.is_in_a_division(site.all_frames()):
-            self._on_purpose |= found.wraps
+            is_doubtful = site.name.startswith("shift_right") or (
+                site.name == "rem" and not _is_power_of_two(given[1])
+            )
+            (self._on_purpose if is_doubtful else self._hashing).update(found.wraps)
             return [found._replace(wraps=frozenset(), is_mixed=site.name in _MIXES)]
         return [found] * len(node.outputs)
 
@@ -155,8 +165,8 @@ class Survey:
             for x, y, aval, growth in zip(carry, results, avals, growths, strict=False):
                 is_steady = all(a <= b for a, b in zip(_growth(x, y), growth, strict=True))
                 info = jnp.iinfo(aval.dtype) if is_integer(aval) else None
-                ends = x[:2] if is_steady or not info else (info.min, info.max)
-                grown.append(Bounds(*ends, *_hull(x, y)[2:]))
+                low, high = x[:2] if is_steady or not info else (info.min, info.max)
+                grown.append(_hull(x, y)._replace(low=low, high=high))
             if grown == carry:
                 return [*map(_hull, carry, results), *results[loop.carried :]]
             carry = grown
@@ -165,6 +175,19 @@ class Survey:
 def _growth(before: Bounds, after: Bounds) -> tuple[float, float]:
     down = before.low - after.low if after.low < before.low else 0
     return down, after.high - before.high if after.high > before.high else 0
+
+
+def _is_power_of_two(x: Bounds) -> bool:
+    return x.low == x.high and math.frexp(x.low)[0] == 0.5
+
+
+def _is_a_solvers_counter(site: Site, given: Sequence[Bounds]) -> bool:
+    """Libraries pass their counters through primitives of their own, which hide the bounds."""
+    adds_one = site.name == "add" and any(0 <= x.low and x.high <= 1 for x in given)
+    if not adds_one or site.out_avals[0].dtype.itemsize < 4:
+        return False
+    is_looped = any(caller.name in ("scan", "while") for caller in site.callers())
+    return is_looped and site.is_in_a_library
 
 
 def _is_hash_factor(site: Site, given: Sequence[Bounds]) -> bool:

@@ -212,6 +212,11 @@ class Witness(Walk):
         finally:
             self._iterations.pop()
 
+    def joined(self, parts: Sequence[Any], axis: Any) -> Any:
+        if Tagged in map(type, parts):
+            parts = [Tagged(value_of(x), _tags_of(x)) for x in parts]
+        return super().joined(parts, axis)
+
     def rows(self, steps: Steps, outputs: list[Any]) -> list[Any]:
         return self.carried(outputs, steps.node.site.out_avals[steps.loop.carried :])
 

@@ -18,7 +18,7 @@ class Edit(enum.Enum):
     AT_LEAST = enum.auto()
     WITHIN = enum.auto()  # plus or minus the amount
     JITTER = enum.auto()  # add the amount to a matrix's diagonal
-    SPLIT = enum.auto()  # the same, times the matrix's largest element, and 1, 2, 3 and so on
+    SPLIT = enum.auto()  # add a symmetric matrix of that relative size, whose sign picks one of two
     FILL = enum.auto()  # in place of each NaN or infinity
     FILL_NANS = enum.auto()
     SYMMETRISE = enum.auto()
@@ -35,11 +35,13 @@ def _edited(xp: Any, terms: Sequence[Any], amount: Any, *, edit: Edit) -> list[A
     head, *tail = (in_float64(xp, term) for term in terms)
     if edit is Edit.SYMMETRISE:
         return [(x + xp.swapaxes(x, -1, -2).conj()) / 2 for x in (head, *tail)]
+    if edit is Edit.JITTER:
+        return [head + np.eye(*head.shape[-2:]) * amount, *tail]
     if edit is Edit.SPLIT:
         size = xp.abs(head).max((-1, -2), keepdims=True)
-        amount = amount * xp.where(size > 0, size, 1) * np.arange(1, head.shape[-1] + 1)
-    if edit in (Edit.JITTER, Edit.SPLIT):
-        return [head + np.eye(*head.shape[-2:]) * amount, *tail]
+        rows, columns = (xp.arange(1.0, n + 1) for n in head.shape[-2:])
+        pattern = xp.sin(xp.outer(rows, columns) * xp.where(amount > 0, 1.7, 2.9))
+        return [head + amount * xp.where(size > 0, size, 1) * pattern, *tail]
     if edit in (Edit.FILL, Edit.FILL_NANS):
         changes, new = ~xp.isfinite(head) if edit is Edit.FILL else xp.isnan(head), amount
     elif edit is Edit.WITHIN:

@@ -184,7 +184,7 @@ class Walk:
         if isinstance(node, Chain):
             tiles = node.tiles(operands, self.lanes.scales_tensors)
             parts = [self.block(tile.block, tile.of(operands, node.input_axes)) for tile in tiles]
-            return list(map(joined, zip(*parts, strict=True), node.output_axes))
+            return list(map(self.joined, zip(*parts, strict=True), node.output_axes))
         try:
             if node.loop:
                 return self.loop(node, operands)
@@ -193,6 +193,10 @@ class Walk:
         except _Disagreement:
             return self.disagreed(node, operands)
         return self.lanes.compute(node, operands)
+
+    def joined(self, parts: Sequence[Any], axis: Any) -> Any:
+        """One result of a chain, from its tiles."""
+        return joined(parts, axis)
 
     def disagreed(self, node: Node, operands: list[Any]) -> list[Any]:
         return self.carried(self.lanes.compute(node, operands), node.site.out_avals)

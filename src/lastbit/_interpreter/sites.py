@@ -73,6 +73,12 @@ class Site:
     def is_backward(self) -> bool:
         return _compat.is_backward(self.equation, bool(self.caller and self.caller.is_backward))
 
+    @property
+    def is_in_a_library(self) -> bool:
+        """Whether a library other than JAX wrote it."""
+        frame = next(self.frames(), None)
+        return frame is not None and is_library_file(frame.file_name)
+
     def callers(self) -> Iterator["Site"]:
         """The sites around this one, innermost first."""
         site = self

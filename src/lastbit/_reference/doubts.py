@@ -28,6 +28,12 @@ _IN_LOGARITHMS = {
 
 
 def way_out_of_range(site: Site) -> str:
+    """For a value that is too large or too small."""
+    is_looped = any(caller.name in ("scan", "while") for caller in site.callers())
+    return "If the loop diverges, take smaller steps. " * is_looped + _in_range(site)
+
+
+def _in_range(site: Site) -> str:
     functions = [frame.function_name.strip("_") for frame in site.all_frames()]
     if own := next(filter(_PROMISE_LOGARITHMS.__contains__, functions), None):
         return f"JAX's {own} is not written for this range. Use an asymptotic formula there."

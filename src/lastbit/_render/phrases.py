@@ -109,7 +109,9 @@ def needs_repair(report: ReportData, is_wanted: bool = False) -> bool:
     """Whether a call that `repair` can take loses digits needlessly, or some that are wanted."""
     possible = report.trusted and all(output._words == 1 for output in report.outputs)
     is_lost = report._differing or any(x._digits_lost >= 0.5 for x in report.outputs)
-    is_rounding = report._diagnosis.meant_digits is None and (is_lost or not report.findings)
+    is_rounding = report._diagnosis.meant_digits is None and (
+        is_lost or not report._diagnosis.reason or report.verdict == "expected"
+    )
     is_needless = report.verdict != "accurate" and (is_wanted or report.verdict != "expected")
     return bool(possible and is_rounding and is_needless)
 
@@ -239,7 +241,8 @@ def output_cells(output: Output) -> list[str]:
     """The cells under `OUTPUT_COLUMNS`."""
     return [
         dtype(output),
-        f"{output._normwise_digits:.1f} of {output._full_digits:.1f}",
+        f"{output._normwise_digits:.1f} of {output._full_digits:.1f}"
+        + ", NaN" * output._reference_has_nan,
         f"{output._elementwise_digits:.1f}",
         error(output.max_abs_error),
         error(output.max_rel_error),

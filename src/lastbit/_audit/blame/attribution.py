@@ -45,6 +45,7 @@ class Case:
         unit: the unit roundoff that the worst leaf is held to.
         dtype: the one that does the work.
         by_kl: whether the error is weighted as the KL divergence weighs it.
+        true_words: those of the reference. A replay needs only `words` to show a loss.
     """
 
     places: Places
@@ -59,6 +60,7 @@ class Case:
     dtype: np.dtype
     by_kl: bool
     deadline: Deadline
+    true_words: int
 
     @property
     def is_broken(self) -> bool:

@@ -67,12 +67,10 @@ class Examiner:
     def whole_case(self, measured: Measured, deadline: Deadline) -> Case:
         """With every result, and no worst one."""
         self._whole.subject.graph.spread_like(measured.arrays)
-        truth = measured.truth
-        while truth.doubt and truth.narrower:  # more words did not help it
-            truth = truth.narrower
-        known = self._whole, (), self._results, measured.arrays, truth.words
+        words = _useful_words(measured.truth)
+        known = self._whole, (), self._results, measured.arrays, words
         unit = 2.0 ** -precision(self._dtype)
-        return Case(*known, measured.targets, {}, None, unit, self._dtype, False, deadline)
+        return Case(*known, measured.targets, {}, None, unit, self._dtype, False, deadline, words)
 
     def _examined(
         self, measured: Measured, deadline: Deadline, step: Callable[[str, float], None]
@@ -137,6 +135,7 @@ class Examiner:
             dtype,
             measured.metric is not None and measured.metric.given == "kl",
             deadline,
+            _useful_words(measured.truth),
         )
 
     def _part(self, ranked: list[int], targets: Mapping[int, Target]) -> tuple[Places, list[int]]:
@@ -173,6 +172,11 @@ def _eager_note(case: Case, run: ShadowRun) -> tuple[str, ...]:
     site = (culprit or next(iter(lineup.losses()), None) or lineup.likeliest()).worst.site
     is_looped = any(caller.name in ("scan", "while") for caller in site.callers())
     return () if is_looped else (notes.eager(short[worst], site),)
+
+
+def _useful_words(truth: Truth) -> int:
+    """More words are no use to a reference that they did not settle."""
+    return _useful_words(truth.narrower) if truth.doubt and truth.narrower else truth.words
 
 
 def _narrowest_that_shows(truth: Truth, targets: Mapping[int, Target], has_solver: bool) -> int:

@@ -8,6 +8,11 @@ from lastbit._audit.locations import library_frames
 from lastbit._engine.blocks import Node
 from lastbit._engine.expressions import ancestors, is_square, maker, maker_name
 
+_CONJUGATE = (
+    "Multiply by the conjugate: sqrt(p) - q is (p - q**2) / (sqrt(p) + q). Then cancel the terms "
+    "of p - q**2 on paper."
+)
+
 
 class Formula(NamedTuple):
     """It takes the place of the site, and of those up to `depth` steps before it."""
@@ -72,7 +77,7 @@ def formulas_for(suspect: Suspect) -> Iterator[Formula]:
     if "lgamma" in near:
         yield Formula("Large log-gamma terms cancel: use betaln, or a series for their ratio.", 5)
     if "sqrt" in direct:
-        yield Formula("Multiply by the conjugate: sqrt(a) - b is (a - b**2) / (sqrt(a) + b).", 4)
+        yield Formula(_CONJUGATE, 4)
     if _is_mean_square(operands[0]) and _has_square_of_a_mean(operands[1]):
         yield Formula("Use a two-pass variance: subtract the mean first, as jnp.var does.", 4)
     if "dot_general" in near and any(map(_is_mean_square, ancestors(operands, 3))):

@@ -11,6 +11,7 @@ from lastbit._engine.blocks import Node
 from lastbit._report.findings import Finding, Location
 
 OUT_OF_TIME = "The time ran out before the cause of the lost digits was known. Allow more seconds."
+UNTRACED_NAN = "The result has a NaN, which the program does not make when it runs line by line."
 
 
 def _at(location: Location) -> str:

@@ -22,7 +22,7 @@ from lastbit._engine.patches import Edit, Patch
 from lastbit._engine.replay import Replay
 
 _HELPS = 0.2  # digits
-_ENOUGH = 0.7  # of what the widest fix gains
+_ENOUGH, _ENOUGH_WIDER = 0.3, 0.7  # of what the widest fix gains, for a rewriting and for a dtype
 _PAIRS = "pairs (lastbit.doubledouble)"
 
 
@@ -43,6 +43,8 @@ class Clinic:
     def __init__(
         self, case: Case, culprit: Culprit, sites: frozenset[int], others: frozenset[int]
     ) -> None:
+        if not case.places.subject.graph.has_loops:  # which would be dear to compile again
+            case = replace(case, words=case.true_words)
         self._case, self._culprit, self._others = case, culprit, others
         self._extents = list(
             dict.fromkeys([sites, sites | {*case.places.flow.upstream(culprit.sites)}])
@@ -64,7 +66,7 @@ class Clinic:
             for sites in self._extents:
                 best = self._digits(sites, Mode.WIDE, (), self._beside)
                 if best >= before + _HELPS:
-                    return self._simplest(sites, before + max(_HELPS, _ENOUGH * (best - before)))
+                    return self._simplest(sites, before, best)
         return Remedy(self._hopeless())
 
     def _replayed(
@@ -76,22 +78,31 @@ class Clinic:
         results = case.replay(replace(Replay.fixed(case.words, modes), patches=patches))
         return case.targets[case.worst or 0].digits(case.gap(results, rounded=True).largest)
 
-    def _simplest(self, sites: frozenset[int], enough: float) -> Remedy:
+    def _simplest(self, sites: frozenset[int], before: float, best: float) -> Remedy:
         def tried(remedy: Remedy) -> Remedy:
             digits = self._digits(remedy.sites, remedy.mode, remedy.patches, self._beside)
             return replace(remedy, digits=digits)
+
+        def is_enough(remedy: Remedy) -> bool:
+            share = _ENOUGH_WIDER if remedy.wider else _ENOUGH
+            return (remedy.digits or 0) >= min(before + max(_HELPS, share * (best - before)), best)
 
         def candidates() -> Iterator[Remedy]:
             yield from self._rewritings()
             yield from self._widenings(sites)
 
         # The last is the widest fix itself.
-        found = next(r for r in map(tried, candidates()) if (r.digits or 0) >= enough)
-        if found.wider and sites is not self._extents[0]:
-            found = replace(found, advice=f"{found.advice} {wording.UPSTREAM}")
+        found = next(filter(is_enough, map(tried, candidates())))
+        if found.wider and (lines := self._other_lines(sites)):
+            found = replace(found, advice=f"{found.advice} {wording.also_wide(lines)}")
         if self._beside:
             found = replace(found, advice=f"{found.advice} {wording.TOGETHER}")
         return found
+
+    def _other_lines(self, sites: frozenset[int]) -> set[int]:
+        locations = self._case.places.locations
+        own = locations[self._culprit.worst.number]
+        return {locations[n].line * (locations[n].file == own.file) for n in sites} - {own.line}
 
     def _rewritings(self) -> Iterator[Remedy]:
         culprit, places = self._culprit, self._case.places
@@ -108,7 +119,10 @@ class Clinic:
                 yield Remedy(wording.SYMMETRISE, patches=patches)
 
     def _within(self, depth: int) -> frozenset[int]:
-        """The culprit's sites, and those up to so many steps before them. A cast is no step."""
+        """The culprit's sites, and those up to so many steps before them. A cast is no step.
+
+        Their derivatives come with them.
+        """
         flow, nodes = self._case.places.flow, self._case.places.nodes
         steps, front = dict.fromkeys(self._culprit.sites, 0), list(self._culprit.sites)
         for site in front:
@@ -116,7 +130,10 @@ class Clinic:
                 if (taken := steps[site] + (nodes[source].site.name not in CASTS)) <= depth:
                     steps[source] = taken
                     front.append(source)
-        return frozenset(steps)
+        places = self._case.places
+        replaced = {places.locations[n] for n in steps}
+        slopes = (n for n, where in enumerate(places.locations) if where in replaced)
+        return frozenset({*steps, *(n for n in slopes if places.backward[n])})
 
     def _dtypes(self) -> list[tuple[str, Mode]]:
         """Those that are wider than the culprit's, up to the reference's."""

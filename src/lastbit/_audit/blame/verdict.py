@@ -133,7 +133,8 @@ class Judge:
         if not lineup.suspects:
             return ()
         if found.traced.largest < 1:
-            return [contraction(case, found, lineup)]
+            losses = lineup.losses() if found.traced.largest > 0.01 else ()
+            return losses or [contraction(case, found, lineup)]
         if growth := next((g for g in found.growths if g.is_steady and g.blows_up), None):
             return self._unstable(growth)
         flip = lineup.flip(spares_solvers=False) if found.decided.largest >= 1 else None

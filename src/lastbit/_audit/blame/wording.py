@@ -1,5 +1,7 @@
 """What a finding says: what happened, and what to do about it."""
 
+from collections.abc import Collection
+
 import jax.numpy as jnp
 import numpy as np
 
@@ -9,13 +11,13 @@ UNCONFIRMED = (
     "The program as written does not lose these digits, so XLA's rewriting of it does. "
     "This is the likeliest place."
 )
-UPSTREAM = "The lines that feed it must be as wide."
 TOGETHER = "This helps only together with the fixes of the other findings."
 NO_HELP = "A wider dtype on these lines does not help, and no better form of them is known."
 SYMMETRISE = (
     "Symmetrise the matrix at each step, as (P + P.T) / 2. In a Kalman filter, the Joseph form is "
     "sturdier still. A wider dtype only delays the loss."
 )
+_MOST_LINES = 6
 _EXPONENTIALS = {"exp", "exp2", "cosh", "sinh", "logistic"}
 
 
@@ -56,6 +58,13 @@ def before_a_decision(kind: str, cause: Suspect, decision: Suspect) -> str:
     )
 
 
+def also_wide(lines: Collection[int]) -> str:
+    """Of the other lines of a fix. One in another file has the number 0."""
+    if len(lines) > _MOST_LINES or 0 in lines:
+        return "The lines around it, which feed it or read it, must be as wide."
+    return f"Line{'s' * (len(lines) > 1)} {', '.join(map(str, sorted(lines)))} must be as wide."
+
+
 def beyond_the_result(dtype: np.dtype, size: float, suspect: Suspect) -> str:
     way = "If the loop diverges, take smaller steps. Otherwise r" if suspect.seen.runs > 8 else "R"
     return (
@@ -64,8 +73,12 @@ def beyond_the_result(dtype: np.dtype, size: float, suspect: Suspect) -> str:
     )
 
 
-def _in_range(suspect: Suspect) -> str:
+def _in_range(kind: str, suspect: Suspect) -> str:
     name = suspect.site.label
+    if any(frame.function_name.strip("_") == "det" for frame in suspect.site.all_frames()):
+        return "Stay in logarithms, with jnp.linalg.slogdet."
+    if kind == "underflow" and suspect.site.is_backward and suspect.dtype == jnp.float16:
+        return "Use loss scaling: multiply the loss by a power of two, and divide the gradient."
     if name in _EXPONENTIALS:
         return "Stay in logarithms, or subtract the maximum first: logsumexp, softmax, softplus."
     if name in ("reduce_prod", "cumprod") or (name == "mul" and suspect.seen.runs > 8):
@@ -77,7 +90,7 @@ def advice(kind: str, suspect: Suspect, wider: str) -> str:
     """For a culprit that the dtype `wider` mends."""
     name = suspect.site.label
     if kind in ("overflow", "underflow"):
-        return f"{_in_range(suspect)} Or compute it in {wider}."
+        return f"{_in_range(kind, suspect)} Or compute it in {wider}."
     if kind == "cancellation" and name in ("sin", "cos", "tan", "rem"):
         return f"Compute the argument in {wider}, and reduce it by the period first."
     if kind == "cancellation" and name not in ADDITIONS | SUMS:
@@ -85,7 +98,9 @@ def advice(kind: str, suspect: Suspect, wider: str) -> str:
     if kind == "nan" and name == "cholesky":
         return f"Compute the matrix and its factor in {wider}."
     if kind == "inaccurate primitive" and not suspect.is_elementwise:
-        return f"Condition the problem better (scale it, or add to its diagonal), or use {wider}."
+        return (
+            f"Run `{name}` in {wider}. Conditioning the problem better, by scaling, may also help."
+        )
     return {
         "cancellation": f"Compute these terms in {wider}, unless they can be cancelled on paper.",
         "accumulation": f"Use a wider accumulator: keep the sum in {wider}, and round it once.",

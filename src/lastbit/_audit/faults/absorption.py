@@ -12,9 +12,12 @@ from lastbit._audit.blame.suspects import ADDITIONS
 from lastbit._audit.faults.inquiry import Inquiry
 from lastbit._engine.arrays import by_blocks
 from lastbit._engine.dataflow import spread
+from lastbit._engine.kernels import Mode
+from lastbit._engine.replay import Replay
 from lastbit._engine.values import in_float64, terms_of
 from lastbit._formats import FLOAT32, FLOAT64, precision
 from lastbit._interpreter.arithmetic import has_float_dtype
+from lastbit._reference.measure import digits_of
 from lastbit._report.findings import Finding
 
 _NEARLY_ALL = 0.9
@@ -148,6 +151,25 @@ def _reference(inquiry: Inquiry, update: _Update) -> Any:
     return words if len(words.parts) > 1 else words.head
 
 
+def _is_compensated(inquiry: Inquiry, update: _Update) -> bool:
+    """Whether another result takes the difference of the two states, as in Kahan's sum."""
+    case, flow, nodes = inquiry.case, inquiry.case.places.flow, inquiry.graph.nodes
+
+    def past_casts(n: int) -> Iterable[int]:
+        return flow.readers[n] if nodes[n].site.name in CASTS or n == update.site else ()
+
+    differences = [n for n in spread([update.site], past_casts) if nodes[n].site.name == "sub"]
+    later = {*differences, *flow.downstream(differences)}
+    shape = case.arrays[update.position].shape
+    returned = zip(flow.outputs, case.places.subject.jaxpr.out_avals, strict=True)
+    reads_old = any(
+        update.position in flow.arguments[m]
+        for n in differences
+        for m in (n, *(s for s in flow.sources(n) if nodes[s].site.name in CASTS))
+    )
+    return reads_old and any(sites & later and aval.shape == shape for sites, aval in returned)
+
+
 def find(inquiry: Inquiry, sums: Collection[tuple[str, int]]) -> list[Finding]:
     """`sums` are the lines of long sums, where many small steps have added up to a large one."""
     updates = _updates(inquiry) if may_have_updates(inquiry) else []
@@ -163,7 +185,7 @@ def find(inquiry: Inquiry, sums: Collection[tuple[str, int]]) -> list[Finding]:
             return False
         is_converged = update.absorbed / update.unchanged < _FAR_BELOW * typical
         is_nothing = update.absorbed < _NOTHING * unit * update.state
-        if is_converged or is_nothing:
+        if is_converged or is_nothing or _is_compensated(inquiry, update):
             return False
         return update.absorbed <= unit * update.state or line_of(update) in sums
 
@@ -195,12 +217,26 @@ def _finding(inquiry: Inquiry, updates: Sequence[_Update]) -> Finding:
         advice += ", as master weights are, or use stochastic rounding (lastbit.cast)."
     else:
         advice += ", or keep only its change from a fixed origin."
-    fixed = None
-    if held is not None:
-        exact = terms_of(_reference(inquiry, worst))
-        error = _distance(exact, [exact[0].astype(held)]).sum()
-        kept = -math.log10(max(error / worst.size, 2.0 ** -precision(held)))
-        advice += f" The update then keeps {kept:.1f} digits."
-        fixed = case.targets[worst.result].output._full_digits
+    kept, fixed = _with_a_wider_state(inquiry, worst, held) if held else (0.0, None)
+    advice += f" The update then keeps {kept:.1f} digits." * (fixed is not None)
     fields = {"share": share, "dtype": dtype.name, "digits_if_fixed": fixed}
     return inquiry.finding(node, "absorbed update", detail, advice, **fields)
+
+
+def _with_a_wider_state(
+    inquiry: Inquiry, update: _Update, held: np.dtype
+) -> tuple[float, float | None]:
+    """The digits of the update and of the new state, with the update's line in that dtype."""
+    case, where = inquiry.case, inquiry.case.places.locations
+    own = where[update.site]
+    wide = Mode.SINGLE if held == FLOAT32 else Mode.DOUBLE if case.words > 1 else Mode.WIDE
+    modes = [wide if (x.file, x.line) == (own.file, own.line) else Mode.TRACED for x in where]
+    for n in case.places.flow.sources(update.site):  # which may scale the state first
+        modes[n] = wide if update.position in case.places.flow.arguments[n] else modes[n]
+    results = case.replay(Replay.fixed(case.words, np.array(modes, np.int8)))
+    if results is None:
+        return 0.0, None
+    error = _distance(terms_of(_reference(inquiry, update)), terms_of(results[update.result][0]))
+    full = precision(held) * math.log10(2)
+    kept, fixed = (digits_of(error.sum(), size, full) for size in (update.size, update.state))
+    return kept, fixed

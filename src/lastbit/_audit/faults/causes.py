@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
@@ -20,6 +21,7 @@ from lastbit._engine.patches import Edit, Patch
 from lastbit._engine.shards import to_host
 from lastbit._formats import precision
 from lastbit._interpreter.sites import sites_of
+from lastbit._interpreter.walk import CALLBACKS
 from lastbit._reference.doubts import way_out_of_range
 
 _ROOTS = frozenset({"sqrt", "cbrt", "pow"})
@@ -29,11 +31,11 @@ _STEEP = _ROOTS | _ARCS | _LOGARITHMS | {"acosh", "atanh", "atan2"}
 _DIVIDES = frozenset({"div", "rem", "rsqrt", "integer_pow", "pow"})
 _OVERFLOW = frozenset(
     """
-    add add_any bessel_i0e conv_general_dilated convert_element_type cosh cumprod cumsum div
-    dot_general exp exp2 expm1 fft integer_pow mul polynomial pow psum psum_invariant
-    reduce_precision reduce_prod reduce_sum reduce_window_sum scatter-add sinh square sub
+    add add_any conv_general_dilated convert_element_type cosh cumprod cumsum div dot_general exp
+    exp2 expm1 fft integer_pow ldexp mul polynomial pow psum psum_invariant reduce_precision
+    reduce_prod reduce_sum reduce_window_sum scatter-add sinh square sub
     """.split()
-)
+) | {"fitted gamma", "fitted erfcx"}
 _LOWER_EDGES = {"sqrt": 0, "rsqrt": 0, "pow": 0, "log": 0, "log2": 0, "log1p": -1, "acosh": 1}
 _SCALES = frozenset({"mul", "div", "neg", "convert_element_type", "add_any", "reduce_sum"})
 _GUARD = (
@@ -94,11 +96,11 @@ class Incident:
         """Whether the root gave an infinity that is right, as a mask's and `log(0)` are."""
         if self._is_constant:
             return self._is_given or not np.isnan(self.scene.result)
-        if np.isnan(self.scene.result) or self._slope_of or self._solves:
+        if np.isnan(self.scene.result) or self.slope_of or self._solves:
             return False
         if self._is_pole:
             return _compat.is_in_scipy(self.root.site.all_frames())
-        return self._name not in _OVERFLOW | _DIVIDES
+        return (_compat.rule_name(self.root.site.equation) or self._name) not in _OVERFLOW
 
     @property
     def _is_pole(self) -> bool:
@@ -106,7 +108,7 @@ class Incident:
         return self._name in _DIVIDES and divisor == [0]
 
     @functools.cached_property
-    def _slope_of(self) -> str:
+    def slope_of(self) -> str:
         """The steep function of whose derivative the root is a step, if any."""
         site, root = self.root.site, self.root
         if not any(_compat.is_differentiated(s.equation) for s in (site, *site.callers())):
@@ -127,18 +129,22 @@ class Incident:
             return None
         zeros = [self.last.makers[i] for i, x in enumerate(self._last_scene.operands) if x == 0]
         passes = lambda n: n.kind is Kind.MOVE or n.site.name in _SCALES  # noqa: E731
-        found = (n for n in ancestors(zeros, 8, passes) if n.site.name == "select_n")
+        found = (n for n in ancestors(zeros, 16, passes) if n.site.name == "select_n")
+        written = (n for n in found if _compat.is_a_where(n.site.caller and n.site.caller.equation))
         own = _own_frame(self.root)
-        return next((n for n in found if n.site.is_backward and _own_frame(n) != own), None)
+        return next((n for n in written if n.site.is_backward and _own_frame(n) != own), None)
 
     def cause(self) -> Cause:
         known = self._masked_softmax() or eigenvalue_cause(self) or self._matrix()
         if known or not (where := self.discarding):
             return known or self._plain_cause()
-        name = self._slope_of or self.root.site.label
-        what = f"The slope of `{name}`" if self._slope_of else f"`{name}`"
+        name = self.slope_of or self.root.site.label
+        what = f"The slope of `{name}`" if self.slope_of else f"`{name}`"
+        node, what = self.root, f"{what} gives {self.scene.result}"
+        if self._is_constant:  # a mask, which is right where it stands
+            node, what = self.last, "This line computes with an infinity or a NaN"
         detail = (
-            f"{what} gives {self.scene.result} in a branch that the `where` on line "
+            f"{what} in a branch that the `where` on line "
             f"{locate(where.site).line} discards. The backward pass multiplies that branch by "
             "zero, and the product is NaN."
         )
@@ -146,8 +152,8 @@ class Incident:
             "Mask the argument too, so that the discarded branch stays finite: "
             "jnp.where(keep, f(jnp.where(keep, x, safe)), other), where f is harmless at safe."
         )
-        fill = 0.0 if self.root.site.is_backward else 1.0
-        return Cause(self.root, detail, advice, self._patches(self.root, Edit.FILL, fill))
+        fill = 0.0 if node.site.is_backward else 1.0
+        return Cause(node, detail, advice, self._patches(node, Edit.FILL, fill))
 
     def _plain_cause(self) -> Cause:
         if self.is_exact:
@@ -157,9 +163,11 @@ class Incident:
         cause = self._slope() or self._pole() or self._overflow() or self._domain()
         if self.last is self.root or self.last.site.is_backward:
             return cause
-        how = "Multiplying it by zero" if 0 in self._zeros() else f"`{self.last.site.label}`"
         line = locate(self.last.site).line
-        return replace(cause, detail=f"{cause.detail} {how} on line {line} gives NaN.")
+        then = f"`{self.last.site.label}` on line {line} then gives NaN."
+        if np.isnan(self.scene.result):
+            then = f"Multiplying that by zero on line {line} does not remove it."
+        return replace(cause, detail=f"{cause.detail} {then}")
 
     def _zeros(self) -> list[float]:
         return [x for x in self._last_scene.operands if isinstance(x, float)]
@@ -177,8 +185,8 @@ class Incident:
             return None
         return Cause(
             node,
-            "A row of this softmax is fully masked. Its weights are all zero, so they cannot be "
-            "scaled to add up to 1.",
+            "A row of this softmax or logsumexp is fully masked. Its weights are all zero, so they "
+            "cannot be scaled to add up to 1.",
             "Mask the scores with jnp.finfo(dtype).min in place of -inf, and then set the fully "
             "masked rows to zero. Or leave one entry of each row unmasked.",
             self._patches(node, Edit.FILL_NANS if node.site.name == "sub" else Edit.FILL, 0.0),
@@ -234,7 +242,7 @@ class Incident:
             what = "Zero times an infinity is NaN"
             advice = "Select with jnp.where in place of multiplying by a mask."
         patches = self._patches(last, Edit.FILL_NANS, 0.0)
-        return Cause(last, f"{what}. The infinity {source}.", advice, patches)
+        return Cause(last, f"{what}. The infinity {source}.", advice, patches, is_specific=False)
 
     def _written(self) -> Cause:
         root, library = self.root, library_frames(self.root.site)
@@ -262,12 +270,13 @@ class Incident:
         return Cause(root, detail, advice, patches, follows_advice=not library)
 
     def _slope(self) -> Cause | None:
-        if not (name := self._slope_of):
+        if not (name := self.slope_of):
             return None
         is_outside = name in _ARCS | _ROOTS | {"acosh"} and np.isnan(self.scene.result)
-        functions = [frame.function for frame in library_frames(self.root.site)]
+        library = library_frames(self.root.site)
+        functions = [frame.function for frame in library]
         detail = f"The slope of `{name}` is infinite at the edge of its domain, which is reached."
-        advice = f"Keep the argument of `{name}` off the edge, with a clip or a where before it."
+        advice = f"Keep the argument of `{name}` off the edge, with a clip before it."
         if is_outside:
             detail = f"The argument of `{name}` is outside its domain, where it has no slope."
         if name in _ARCS:
@@ -287,6 +296,11 @@ class Incident:
         elif name == "atan2":
             detail = "The derivative of `atan2` at (0, 0) is 0/0."
             advice = "Replace that point by (0, 1) with a where, before the call."
+        if inside := next((f for f in library if "jax" not in Path(f.file).parts), None):
+            option = (
+                "eps_root" if "optax" in Path(inside.file).parts else "an epsilon, if it takes one"
+            )
+            advice = f"The line is inside a library: pass it {option}. In your own code, {advice[0].lower()}{advice[1:]}"
         return Cause(self.root, detail, advice, self._patches(self.root, Edit.FILL, 0.0))
 
     def _is_norm(self) -> bool:
@@ -297,7 +311,9 @@ class Incident:
         if not self._is_pole:
             return None
         what = f"`{self._name}` divides by zero."
-        if self._name == "div":
+        if self.root.site.is_backward:
+            what = "The derivative of this line divides by zero."
+        elif self._name == "div":
             what = f"This line divides {self._numbers[0]:.6g} by zero."
         return Cause(
             self.root,
@@ -313,13 +329,10 @@ class Incident:
         if np.isnan(self.scene.result) and not is_sum:
             return None
         largest = float(jnp.finfo(self._dtype).max)
-        advice = way_out_of_range(self.root.site)
-        if (self.scene.iteration or 0) > 2:
-            advice = f"If the loop diverges, take smaller steps. {advice}"
         return Cause(
             self.root,
             f"`{self.root.site.label}` passes {self._dtype}'s largest value, {largest:.5g}.",
-            advice,
+            way_out_of_range(self.root.site),
             self._patches(self.root, Edit.FILL, 1.0),
             "overflow",
             follows_advice=False,
@@ -334,7 +347,12 @@ class Incident:
             self._patches(root, Edit.FILL, 0.0),
             "Check the operands before this line.",
         )
-        if name in _LOWER_EDGES:
+        if name in CALLBACKS:
+            detail, advice = (
+                "The callback returns NaN.",
+                "Look for its source in the host function.",
+            )
+        elif name in _LOWER_EDGES:
             edge = _LOWER_EDGES[name]
             least = edge + float(info.eps if edge else info.tiny)
             patches = self._patches(root, Edit.AT_LEAST, least)

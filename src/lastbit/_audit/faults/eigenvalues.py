@@ -33,7 +33,7 @@ def finding_at(inquiry: Inquiry, decomposition: Node, is_exact: bool) -> Finding
     split = 2.0 ** (-27 if case.words == 1 else -45)  # which the first word can hold
     first, second = (
         case.replay(inquiry.exactly([Patch(n.index, Edit.SPLIT, size) for n in alike]))
-        for size in (split, 3 * split)
+        for size in (split, -3 * split)
     )
     digits = min(inquiry.digits(first, second).values(), default=0.0) if second else 0.0
     is_finite = first and all(map(inquiry.is_finite, first))
@@ -54,7 +54,12 @@ def finding_at(inquiry: Inquiry, decomposition: Node, is_exact: bool) -> Finding
         )
     kind = "nan" if is_exact else "cancellation"
     return inquiry.finding(
-        decomposition, kind, detail, advice, digits_if_fixed=digits if exists else None
+        decomposition,
+        kind,
+        detail,
+        advice,
+        backward=True,
+        digits_if_fixed=digits if exists else None,
     )
 
 

@@ -1,5 +1,6 @@
 """What the searches for faults share: one call, ways to run it again, and their findings' form."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -14,6 +15,7 @@ from lastbit._engine.arrays import anywhere
 from lastbit._engine.blocks import Node
 from lastbit._engine.graph import Graph
 from lastbit._engine.integers import low_of, true_of
+from lastbit._engine.intervals import Survey
 from lastbit._engine.kernels import Mode
 from lastbit._engine.origins import is_finite
 from lastbit._engine.patches import Patch
@@ -63,6 +65,10 @@ class Inquiry:
     def graph(self) -> Graph:
         return self.case.places.subject.graph
 
+    @functools.cached_property
+    def survey(self) -> Survey:
+        return Survey(self.graph.block, self.case.arrays)
+
     @property
     def first_argument(self) -> int:
         """The inputs before it are the arrays that the function closed over."""
@@ -91,7 +97,10 @@ class Inquiry:
         return replace(Replay.reference(self.case.words), patches=tuple(patches))
 
     def digits(self, references: Results | None, values: Results | None = None) -> dict[int, float]:
-        """Those of each float result, or of other `values`, against other references."""
+        """Those of each float result, or of other `values`, against other references.
+
+        They are normwise, since an element near a root is sensitive to any change of the inputs.
+        """
         targets = self.case.targets
         if references is None:
             return dict.fromkeys(targets, 0.0)
@@ -103,7 +112,7 @@ class Inquiry:
             )
             for i, target in targets.items()
         ]
-        outputs, _ = measure(leaves, any(target.elementwise for target in targets.values()))
+        outputs, _ = measure(leaves, elementwise=False)
         return {i: output.digits for i, output in zip(targets, outputs, strict=True)}
 
     def digits_left(self, meant: Results | None, cost: float, flips: float = 0.0) -> float | None:
@@ -119,7 +128,9 @@ class Inquiry:
                 if to_host(_differing(true_of(x), known)) > flips * known.size:
                     return 0.0
         left = self.digits(meant).items()
-        return min((d for i, d in left if d <= targets[i].output.digits - cost), default=None)
+        return min(
+            (d for i, d in left if d <= targets[i].output._normwise_digits - cost), default=None
+        )
 
     @staticmethod
     def is_finite(words: Sequence[Any]) -> bool:

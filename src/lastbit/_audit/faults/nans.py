@@ -10,6 +10,7 @@ from typing import Any
 from lastbit._audit.faults import eigenvalues
 from lastbit._audit.faults.causes import Cause, Incident
 from lastbit._audit.faults.inquiry import Inquiry
+from lastbit._audit.faults.limits import misses_the_limit
 from lastbit._audit.locations import locate
 from lastbit._engine.origins import Origin, Tagging, Witness, origins_in, tagged, value_of
 from lastbit._engine.patches import Edit, Patch, edited
@@ -17,6 +18,10 @@ from lastbit._reference.reference import grouped
 from lastbit._report.findings import Finding
 
 _MOST_SOURCES = 8
+_LIMIT = (
+    "But that alone gives a wrong value, since the true result has another limit here. Compute the "
+    "small arguments by a Taylor series, in the guard's other branch."
+)
 
 
 @dataclass(frozen=True)
@@ -84,19 +89,23 @@ class Hunt:
         self._outputs = outputs
         return found, True
 
-    def digits(self, sources: Sequence[Source]) -> float | None:
-        """Those of the mended program, against its own reference."""
+    def outcome(self, sources: Sequence[Source]) -> tuple[float | None, bool]:
+        """The mended program's digits against its own reference, and whether it misses a limit."""
         inquiry, (patches, arrays) = self._inquiry, self._mended(sources)
         references = inquiry.case.replay(inquiry.exactly(patches), arrays)
+        is_guarded = any(patch.edit is Edit.FILL for patch in patches)
+        if is_guarded and references and misses_the_limit(inquiry, references):
+            return None, True
         values = grouped(inquiry.case.results, self._outputs)
-        return min(inquiry.digits(references, values).values(), default=None)
+        return min(inquiry.digits(references, values).values(), default=None), False
 
     def finding(self, source: Source) -> Finding:
         inquiry, incident = self._inquiry, source.incident
         if (cause := source.cause) and incident:
             if not cause.detail:
                 return eigenvalues.finding_at(inquiry, cause.node, is_exact=True)
-            fields = {"iteration": incident.scene.iteration}
+            fields: dict[str, Any] = {"iteration": incident.scene.iteration}
+            fields |= {"backward": True} if incident.slope_of else {}
             return inquiry.finding(cause.node, cause.kind, cause.detail, cause.advice, **fields)
         if source.position < 0:
             return inquiry.finding(None, "nan", "The function returns a NaN that it holds.", "")
@@ -137,7 +146,7 @@ def find(inquiry: Inquiry) -> Nans | None:
         return None
     is_followed = is_clean and all(not s.cause or s.cause.follows_advice for s in sources)
     is_followed = is_followed and all(not s.cause or s.cause.detail for s in sources)
-    digits = hunt.digits(sources) if is_followed else None
+    digits, is_missed = hunt.outcome(sources) if is_followed else (None, False)
     by_line: dict[Any, Finding] = {}
     for finding in map(hunt.finding, sources):
         if is_followed:
@@ -147,5 +156,7 @@ def find(inquiry: Inquiry) -> Nans | None:
             detail, advice = f"{first.detail} {finding.detail}", f"{first.advice} {finding.advice}"
             by_line[key] = replace(first, detail=detail, advice=advice)
     findings = [replace(finding, share=1 / len(by_line)) for finding in by_line.values()]
+    if is_missed:
+        findings = [replace(f, advice=f"{f.advice} {_LIMIT}") for f in findings]
     cause, incident = sources[0].cause, sources[0].incident
     return Nans(findings, not cause or cause.is_specific, bool(incident and incident.discarding))

@@ -41,7 +41,7 @@ def _run(inquiry: Inquiry, originals: dict[int, np.ndarray]) -> Results | None:
 
 def find(inquiry: Inquiry) -> Unmeant:
     case = inquiry.case
-    can_lose = any(target.output.digits >= _COST for target in case.targets.values())
+    can_lose = any(target.output._normwise_digits >= _COST for target in case.targets.values())
     if not (can_lose or len(case.targets) < len(case.results)):
         return Unmeant([])
     if not (originals := _originals(inquiry)):
@@ -72,7 +72,9 @@ def _finding(
     name, original = inquiry.name(position), originals[position]
     seen = to_host(inquiry.case.arrays[position])
     with np.errstate(all="ignore"):
-        at = np.argmax(np.nan_to_num(np.abs(original - seen), nan=0))
+        gaps = np.nan_to_num(np.abs(original - seen), nan=0)
+        is_ruined = gaps > np.abs(original) / 1e3  # by the range, which costs more than a rounding
+        at = np.argmax(is_ruined if is_ruined.any() else gaps)
     detail = (
         f"The argument `{name}` is {original.dtype}, and JAX narrows it to {seen.dtype}: "
         f"{original.flat[at].item()} becomes {seen.flat[at].item()}. That leaves the result "
@@ -81,26 +83,31 @@ def _finding(
     )
     advice = 'Turn on 64 bits, with jax.config.update("jax_enable_x64", True).'
     fixed = min(inquiry.digits(meant, meant).values(), default=None)
-    if (shifted := _digits_from_an_origin(inquiry, original, originals, meant)) is not None:
-        if shifted >= digits + _COST:
-            advice = f"Subtract an origin in NumPy first, such as its minimum. Or t{advice[1:]}"
+    for axis, least in ((None, "its minimum"), (0, "its minimum in each column"))[
+        : original.ndim or 1
+    ]:
+        origin = np.nanmin(original.real, axis)
+        shifted = _digits_from_an_origin(inquiry, origin, originals, meant)
+        if shifted is not None and shifted >= digits + _COST:
+            advice = f"Subtract an origin in NumPy first, such as {least}. Or t{advice[1:]}"
             fixed = shifted
+            break
     fields = {"argument": name, "digits_after": digits, "digits_if_fixed": fixed}
     return inquiry.finding(inquiry.reader(position), "input", detail, advice, **fields)
 
 
 def _digits_from_an_origin(
-    inquiry: Inquiry, guilty: np.ndarray, originals: dict[int, np.ndarray], meant: Results | None
+    inquiry: Inquiry, origin: Any, originals: dict[int, np.ndarray], meant: Results | None
 ) -> float | None:
     """The results must stay the same, once each input of that size has lost the same origin."""
     arrays: list[Any] = list(inquiry.case.arrays)
-    origin = np.nanmin(guilty.real)
     for i, given in enumerate(inquiry.arguments.given, inquiry.first_argument):
         if isinstance(given, jax.Array) and i not in originals:
             continue
         x = to_host(given)
         with np.errstate(all="ignore"):
-            if x.size and x.dtype.kind in "iuf" and np.nanmax(abs(x - origin)) < abs(origin) / 2:
+            fits = x.dtype.kind in "iuf" and x.shape[x.ndim - origin.ndim :] == origin.shape
+            if fits and not (abs(x - origin) >= abs(origin) / 2).any():
                 arrays[i] = (x - origin).astype(arrays[i].dtype)
     values = inquiry.case.replay(inquiry.as_traced(), arrays)
     return min(inquiry.digits(meant, values).values(), default=None) if values else None

@@ -19,12 +19,18 @@ _FIRST_CAUSES = ("cancellation", "comparison", "compiler", "constant", "instabil
 class Search:
     """It starts with the faults that a measurement must not miss, before any time goes to blame."""
 
-    def __init__(self, inquiry: Inquiry) -> None:
-        self._inquiry, self._is_late = inquiry, False
+    def __init__(self, inquiry: Inquiry, blame: bool) -> None:
+        self._inquiry, self._blame, self._is_late = inquiry, blame, False
         self._unmeant: list[Finding] = []
         self._nans: nans.Nans | None = None
-        values = [x for target in inquiry.case.targets.values() for x in target.leaf.value]
-        self._is_finite = is_explained = inquiry.is_finite(values)
+        targets = inquiry.case.targets.values()
+        values = [x for target in targets for x in target.leaf.value]
+        self._is_finite = inquiry.is_finite(values)
+        # Whether a result has a NaN or an infinity that its reference lacks.
+        self._is_broken = any(math.isinf(target.output.max_abs_error) for target in targets)
+        is_explained = self._is_finite or (
+            not blame and (self._is_broken or bool(inquiry.truth.doubt))
+        )
         self._has_nan = not self._is_finite and inquiry.has_nan(*values)
         try:
             for findings, meant in (find(inquiry) for find in (narrowing.find, wraps.find)):
@@ -34,14 +40,16 @@ class Search:
         except OutOfTime:
             self._is_late = True
 
-    def fields(self, known: dict[str, Any], blame: bool) -> dict[str, Any]:
+    def fields(self, known: dict[str, Any]) -> dict[str, Any]:
         """Those of a `Diagnosis`, from the ones that the lost digits gave."""
         findings = lost = list(known.get("findings", ()))
         try:
             if lost and (equal := eigenvalues.in_place_of(self._inquiry, lost[0])):
                 findings = [equal]
-            if blame and self._is_finite:
+            if self._blame and self._is_finite:
                 findings = self._with_absorbed(findings)
+            if self._blame:
+                known = known | {"notes": known.get("notes", ()) + wraps.notes(self._inquiry)}
         except OutOfTime:
             self._is_late = True
         findings = [*self._unmeant, *self._with_nans(findings)][:_MOST_FINDINGS]
@@ -50,12 +58,16 @@ class Search:
             "meant_digits": min((finding.digits_after for finding in self._unmeant), default=None),
             "makes_nan": self._has_nan and not has_come_in,
         }
+        if findings and not self._blame:
+            return fields | {"verdict": "unknown", "reason": reasons.fault(findings[0])}
         if findings != lost or (self._nans and not known.get("verdict")):
             is_same = lost and findings[0] is lost[0] and known.get("reason")
             reason = known["reason"] if is_same else reasons.fault(findings[0])
             return fields | {"verdict": "faulty", "reason": reason, "findings": tuple(findings)}
         if self._is_late and not lost:
             return fields | {"verdict": "unknown", "reason": reasons.OUT_OF_TIME}
+        if self._has_nan and not lost and self._inquiry.truth.doubt == "":
+            return fields | {"verdict": "unknown", "reason": reasons.UNTRACED_NAN * self._blame}
         return fields
 
     def _with_absorbed(self, lost: list[Finding]) -> list[Finding]:
@@ -68,8 +80,8 @@ class Search:
         """Where the digits were lost to a NaN too, the better of its two explanations."""
         if not (found := self._nans):
             return lost
-        targets, outside = self._inquiry.case.targets.values(), self._inquiry.truth.outside
-        if not lost or not (outside or any(math.isinf(t.output.max_abs_error) for t in targets)):
+        outside = self._inquiry.truth.outside
+        if not lost or not (outside or self._is_broken):
             return found.findings + lost
         first, other = found.findings[0], lost[0]
         if found.is_discarded or first.kind == "input" or first.primitive in FIND_A_BASIS:
@@ -78,7 +90,11 @@ class Search:
         if other.kind in _FIRST_CAUSES and (helps or outside):
             if not is_there or other.kind != "cancellation":
                 return lost
-        if other.kind != "nan" and not found.is_specific and (helps or first.kind == "overflow"):
+        if (
+            other.kind != "nan"
+            and not found.is_specific
+            and (helps or outside or first.kind == "overflow")
+        ):
             return lost
         if other.kind == "nan" and helps and is_there:
             return [_with_either(first, other), *found.findings[1:]]

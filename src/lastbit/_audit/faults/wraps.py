@@ -4,6 +4,7 @@ import bisect
 import contextlib
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,6 @@ from lastbit._audit.faults.inquiry import Inquiry, Results, Unmeant
 from lastbit._audit.locations import locate
 from lastbit._engine.blocks import Node
 from lastbit._engine.integers import Unwrapping, Whole, is_integer, low_of, true_of
-from lastbit._engine.intervals import Survey
 from lastbit._engine.shards import to_host
 from lastbit._engine.walk import Steps, Walk
 from lastbit._report.findings import Finding
@@ -23,7 +23,7 @@ _MOST_DISPATCHES = 20_000  # of a loop's sites, in the search for the number tha
 
 
 class _Seen(Exception):
-    """Its arguments are the true value, the program's, and the iteration."""
+    """Its arguments are the node, the true value, the program's, and the iteration."""
 
 
 class _Watcher(Walk):
@@ -46,7 +46,7 @@ class _Watcher(Walk):
             low, true = (to_host(x).ravel() for x in results[0])
             if (outside := np.flatnonzero(low.astype(float) != true)).size:
                 iteration = int(self._loops[0].row(self._loops[0].done)) if self._loops else None
-                raise _Seen(true[outside[0]], low[outside[0]], iteration)
+                raise _Seen(node, true[outside[0]], low[outside[0]], iteration)
         return results
 
 
@@ -57,9 +57,32 @@ def _lanes(inquiry: Inquiry, nodes: Sequence[Node], held_in: Any = None) -> Unwr
     return Unwrapping(inquiry.as_traced() if held_in else inquiry.exactly(), free, held_in)
 
 
+def _first_wrap(inquiry: Inquiry, free: Sequence[Node], nodes: Sequence[Node]) -> Any:
+    try:
+        _Watcher(inquiry, _lanes(inquiry, free), nodes).block(
+            inquiry.graph.block, inquiry.case.arrays
+        )
+    except _Seen as seen:
+        return seen.args
+    return None
+
+
+def notes(inquiry: Inquiry) -> tuple[str, ...]:
+    """A wrap before a shift or a modulus is taken to be meant, but `(a + b) >> 1` may not be."""
+    excused = [n for n in inquiry.survey.excused if not n.site.is_in_a_library]
+    if not excused or not (seen := _first_wrap(inquiry, excused, excused)):
+        return ()
+    node, true, low, _ = seen
+    return (
+        f"{node.site} turns {true:.15g} into {low} in {node.site.out_avals[0].dtype}. That value "
+        "next meets a shift or a modulus, so it is taken to be meant. If it is not, use a wider "
+        "dtype.",
+    )
+
+
 def find(inquiry: Inquiry) -> Unmeant:
     case = inquiry.case
-    suspects = Survey(inquiry.graph.block, case.arrays).suspects
+    suspects = inquiry.survey.suspects
     findings: list[Finding] = []
 
     everything = _lanes(inquiry, suspects)
@@ -77,6 +100,7 @@ def find(inquiry: Inquiry) -> Unmeant:
         own = [node for node in suspects if locate(node.site).line == line.line]
         findings.append(_finding(inquiry, suspects[count - 1], own, digits))
         suspects = [node for node in suspects if node not in own]
+    findings = [replace(finding, share=1 / len(findings)) for finding in findings]
     return Unmeant(findings, case.replay(everything) if findings else None)
 
 
@@ -87,10 +111,8 @@ def _finding(inquiry: Inquiry, node: Node, own: Sequence[Node], digits: float) -
     name = "The power" if is_power or site.name == "integer_pow" else f"`{site.name}`"
     verb = "wraps around" if is_integer(site.in_avals[0]) else "stops at the end of the range"
     detail = f"{name} overflows {dtype}, and {verb}."
-    try:
-        _Watcher(inquiry, _lanes(inquiry, own), [node]).block(inquiry.graph.block, case.arrays)
-    except _Seen as seen:
-        true, low, iteration = seen.args
+    if seen := _first_wrap(inquiry, inquiry.survey.suspects, [node]):
+        _, true, low, iteration = seen
         detail += f" A true value of {true:.15g} becomes {low}."
     meant = case.replay(_lanes(inquiry, own))
     advice, fixed = "Work with logarithms: no integer or float dtype holds this value.", None
