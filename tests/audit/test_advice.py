@@ -11,6 +11,11 @@ import lastbit as lb
 f32, bf16 = np.float32, jnp.bfloat16
 SMALL, LARGE = f32([1e-4, 3e-4]), f32([3000.1, 3000.4, 2999.7])
 
+
+def _recomputed(time, step):
+    return (time + step) - time
+
+
 REWRITINGS = {
     "expm1": (lambda x: jnp.exp(x) - 1, jnp.expm1, SMALL),
     "log1p": (lambda x: jnp.log(1 + x), jnp.log1p, SMALL),
@@ -21,6 +26,7 @@ REWRITINGS = {
         lambda x: 1 / (jnp.sqrt(x + 1) + jnp.sqrt(x)),
         LARGE,
     ),
+    "b itself": (lambda x: _recomputed(x[0], x[1] / 1e6), lambda x: x[1] / 1e6, LARGE),
     "two-pass": (lambda x: jnp.mean(x**2) - jnp.mean(x) ** 2, jnp.var, LARGE),
     "(a - b) * (a + b)": (
         lambda x: x[0] ** 2 - x[1] ** 2,

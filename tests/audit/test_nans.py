@@ -65,10 +65,10 @@ def angle(fixed, v):
     return jnp.arccos(jnp.clip(cosine, -1 + 1.2e-7, 1 - 1.2e-7) if fixed else cosine)  # here
 
 
-@fault("`atan2` at (0, 0)", "Replace that point", f32([0, 1]))
+@fault("`atan2` at (0, 0)", "Replace that point", f32([0, 0]))
 @gradient
 def heading(fixed, x):
-    return jnp.arctan2(x, jnp.where(x == 0, 1, x * x) if fixed else x * x)  # here
+    return jnp.arctan2(x[0], jnp.where(x.any(), x[1], 1) if fixed else x[1])  # here
 
 
 @fault("discards", "Mask the argument", f32([-1, 4]))

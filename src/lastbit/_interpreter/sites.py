@@ -74,10 +74,14 @@ class Site:
         return _compat.is_backward(self.equation, bool(self.caller and self.caller.is_backward))
 
     @property
+    def own_frame(self) -> Any:
+        """The innermost frame outside JAX, or None. A slope shares it with its function."""
+        return next(self.frames(), None)
+
+    @property
     def is_in_a_library(self) -> bool:
         """Whether a library other than JAX wrote it."""
-        frame = next(self.frames(), None)
-        return frame is not None and is_library_file(frame.file_name)
+        return (frame := self.own_frame) is not None and is_library_file(frame.file_name)
 
     def callers(self) -> Iterator["Site"]:
         """The sites around this one, innermost first."""

@@ -169,9 +169,10 @@ def _eager_note(case: Case, run: ShadowRun) -> tuple[str, ...]:
     follow(case, run, found := gaps_of(case, run), has_flips=False)
     lineup = Lineup(case, found)
     culprit = lineup.flip(False) if found.is_by_decisions else None
-    site = (culprit or next(iter(lineup.losses()), None) or lineup.likeliest()).worst.site
+    suspect = (culprit or next(iter(lineup.losses()), None) or lineup.likeliest()).worst
+    site, is_meant = suspect.site, notes.is_magic_rounding(case.places.nodes[suspect.number])
     is_looped = any(caller.name in ("scan", "while") for caller in site.callers())
-    return () if is_looped else (notes.eager(short[worst], site),)
+    return () if is_looped or is_meant else (notes.eager(short[worst], site),)
 
 
 def _useful_words(truth: Truth) -> int:

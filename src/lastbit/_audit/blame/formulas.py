@@ -61,6 +61,8 @@ def formulas_for(suspect: Suspect) -> Iterator[Formula]:
         yield Formula("Use 1 / cosh(x)**2 for 1 - tanh(x)**2.", 1)
     if name not in ADDITIONS:
         return
+    if name == "sub" and "add" in direct and node.inputs[1] in getattr(operands[0], "inputs", ()):
+        yield Formula("Use b itself, in place of (a + b) - a.", 1)
     if has_one and "exp" in direct:
         yield Formula("Use jnp.expm1(x) for exp(x) - 1.", 1)
     if has_one and "cos" in direct:

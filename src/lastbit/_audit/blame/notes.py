@@ -45,20 +45,18 @@ def integer_roundings(subject: Subject) -> Iterator[str]:
         reached = {node.number, *subject.flow.downstream([node.number])}
         if any(reached & sites for sites in subject.flow.outputs):
             places.setdefault(node.site.where(), node.site)
+    magic = {node.site.where() for node in subject.graph.nodes if is_magic_rounding(node)}
+    for where in sorted(magic)[:_MOST]:
+        yield (
+            f"The line at {where} rounds to integers on purpose, by adding and subtracting a large "
+            "constant. A compiler may cancel the two, so jnp.round is safer."
+        )
     for site in list(places.values())[:_MOST]:
         name = str(site) if site.name in _STEPS else f"The cast at {site.where()}"
         yield (
             f"{name} rounds to integers on purpose. The reference does the same, so what that "
             "drops is not counted as error."
         )
-
-
-def magic_rounding(site: Site) -> str:
-    return (
-        f"The line at {site.where()} rounds to integers on purpose, by adding and subtracting a "
-        "large constant. The reference does not round there, and a compiler may cancel the two. "
-        "jnp.round is safe."
-    )
 
 
 def eager(digits: float, site: Site) -> str:

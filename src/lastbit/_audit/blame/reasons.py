@@ -48,6 +48,10 @@ def rounding(dtype: np.dtype, like_inputs: bool) -> str:
     return reason + " Rounding the inputs would cost about as much." * like_inputs
 
 
+def on_purpose(node: Node) -> str:
+    return f"The line at {_at(locate(node.site))} rounds on purpose, and the reference does not."
+
+
 def residual(dtype: np.dtype) -> str:
     return (
         "The true result is zero, so it has no digits to keep. What the function returns is "

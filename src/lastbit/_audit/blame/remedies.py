@@ -123,17 +123,17 @@ class Clinic:
 
         Their derivatives come with them.
         """
-        flow, nodes = self._case.places.flow, self._case.places.nodes
-        steps, front = dict.fromkeys(self._culprit.sites, 0), list(self._culprit.sites)
+        places, own = self._case.places, self._culprit.worst.site.own_frame
+        front = [n for n in self._culprit.sites if places.nodes[n].site.own_frame == own]
+        steps = dict.fromkeys(front, 0)
         for site in front:
-            for source in flow.sources(site) - steps.keys():
-                if (taken := steps[site] + (nodes[source].site.name not in CASTS)) <= depth:
+            for source in places.flow.sources(site) - steps.keys():
+                if (taken := steps[site] + (places.nodes[source].site.name not in CASTS)) <= depth:
                     steps[source] = taken
                     front.append(source)
-        places = self._case.places
-        replaced = {places.locations[n] for n in steps}
-        slopes = (n for n, where in enumerate(places.locations) if where in replaced)
-        return frozenset({*steps, *(n for n in slopes if places.backward[n])})
+        replaced = {places.nodes[n].site.own_frame for n in steps}
+        backward = (node for node in places.nodes if places.backward[node.number])
+        return frozenset({*steps, *(n.number for n in backward if n.site.own_frame in replaced)})
 
     def _dtypes(self) -> list[tuple[str, Mode]]:
         """Those that are wider than the culprit's, up to the reference's."""

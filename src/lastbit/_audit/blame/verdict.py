@@ -103,7 +103,7 @@ class Judge:
         losses = lineup.losses()
         if losses and notes.is_magic_rounding(node := case.places.nodes[losses[0].worst.number]):
             if losses[0].worst.run.largest >= 0.5:
-                return (), notes.magic_rounding(node.site)
+                return (), reasons.on_purpose(node)
         if self._is_residual(losses):
             return (), reasons.residual(case.dtype)
         passing = [c for c in losses if not c.is_firm and lineup.passes_on_a_state(c)]

@@ -13,8 +13,8 @@ from lastbit._report.findings import Finding
 
 def decomposition_of_gap(node: Node) -> Node | None:
     """The decomposition, if `node` is where JAX subtracts its values from each other."""
-    found = maker(node) if node.site.name == "sub" else None
-    if found and found.site.name in FIND_A_BASIS and maker(node, 1) is found:
+    found = maker(node, 1) if node.site.name == "sub" else None
+    if found and found.site.name in FIND_A_BASIS and found in ancestors(node.makers[:1], 3):
         return found if locate(found.site) == locate(node.site) else None
     return None
 

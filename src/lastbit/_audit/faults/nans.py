@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from lastbit._audit.faults import eigenvalues
-from lastbit._audit.faults.causes import Cause, Incident
+from lastbit._audit.faults.causes import Cause, cause_of
+from lastbit._audit.faults.incident import Incident
 from lastbit._audit.faults.inquiry import Inquiry
 from lastbit._audit.faults.limits import misses_the_limit
 from lastbit._audit.locations import locate
@@ -57,7 +58,7 @@ class Hunt:
             o for o in origins_in(outputs, are_nans=False) if 0 <= o.root < len(self._nodes)
         )
         incidents = (self._incident(origin, walk) for origin in infinite)
-        return next((Source(x, x.cause()) for x in incidents if not x.is_exact), None)
+        return next((Source(x, cause_of(x)) for x in incidents if not x.is_exact), None)
 
     def _incident(self, origin: Origin, walk: Witness) -> Incident:
         root = self._nodes[origin.root] if origin.root < len(self._nodes) else None
@@ -70,7 +71,7 @@ class Hunt:
         incident = self._incident(origin, walk)
         if position >= 0 and self._inquiry.has_nan(self._inquiry.case.arrays[position]):
             return Source(incident, position=position)
-        return Source(incident, incident.cause())
+        return Source(incident, cause_of(incident))
 
     def sources(self) -> tuple[list[Source], bool]:
         """Also whether mending them leaves the results clean."""
@@ -102,7 +103,7 @@ class Hunt:
     def finding(self, source: Source) -> Finding:
         inquiry, incident = self._inquiry, source.incident
         if (cause := source.cause) and incident:
-            if not cause.detail:
+            if cause.has_equal_eigenvalues:
                 return eigenvalues.finding_at(inquiry, cause.node, is_exact=True)
             fields: dict[str, Any] = {"iteration": incident.scene.iteration}
             fields |= {"backward": True} if incident.slope_of else {}
@@ -145,7 +146,6 @@ def find(inquiry: Inquiry) -> Nans | None:
     if not sources:
         return None
     is_followed = is_clean and all(not s.cause or s.cause.follows_advice for s in sources)
-    is_followed = is_followed and all(not s.cause or s.cause.detail for s in sources)
     digits, is_missed = hunt.outcome(sources) if is_followed else (None, False)
     by_line: dict[Any, Finding] = {}
     for finding in map(hunt.finding, sources):
