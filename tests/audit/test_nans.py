@@ -172,6 +172,17 @@ def beside_a_discarded_row(fixed, x, y):
     return rows[1]
 
 
+@fault("`log` of -1", "Clip", f32([0, -1, 2]))
+def after_an_exact_infinity(fixed, x):
+    return jnp.log(jnp.maximum(x, 1e-37) if fixed else x)  # here
+
+
+@fault("`sqrt` of -1", "Clip", f32([4, -1, 2]))
+def before_a_library_that_sees_it(fixed, x):
+    roots = jnp.sqrt(jnp.maximum(x, 0) if fixed else x)  # here
+    return jnp.median(roots)
+
+
 @fault("largest value", "logarithms", f32([1000]), is_measured=False)
 def beyond_every_range(fixed, x):
     return x if fixed else jnp.exp(x)  # here

@@ -26,9 +26,10 @@ from lastbit._engine.shards import to_host
 from lastbit._engine.walk import Lanes, Steps, Walk
 from lastbit._interpreter.arithmetic import has_float_dtype
 
-# A tag is the float64 `root * _BASE + maker`, or 0. Nodes count from 2 there, and then the inputs.
-_BASE = 2.0**26
-_CONSTANT = _BASE + 1  # until a site uses it
+# A tag is 0, or the float64 `(2 * root + is_nan) * _BASE + maker`, where `is_nan` is of what the
+# root made. Nodes count from 2 there, and then the inputs. A constant has 1, until a site uses it.
+_BASE = 2.0**25
+_CLAIMED = 4 * _BASE  # the least tag of a node
 
 
 class Tagged(NamedTuple):
@@ -41,14 +42,23 @@ class Origin(NamedTuple):
 
     root: int
     maker: int
+    began_as_nan: bool
 
     @classmethod
     def of(cls, tag: float) -> "Origin":
-        return cls(*(int(part) - 2 for part in divmod(tag, _BASE)))
+        high, maker = divmod(int(tag), int(_BASE))
+        return cls(high // 2 - 2, maker - 2, bool(high % 2))
+
+    @property
+    def scenes(self) -> tuple[tuple[int, bool], tuple[int, bool]]:
+        """The keys of the root's and of the maker's."""
+        is_nan = self.began_as_nan or self.maker != self.root
+        return (self.root, self.began_as_nan), (self.maker, is_nan)
 
 
 def _own_tag(index: int) -> np.float64:
-    return np.float64((index + 2) * (_BASE + 1))
+    """For an infinity. That of a NaN is `_BASE` more."""
+    return np.float64((index + 2) * (2 * _BASE + 1))
 
 
 def value_of(x: Any) -> Any:
@@ -66,11 +76,11 @@ def is_finite(x: Any) -> bool:
 
 @anywhere
 def _fresh_tags(xp: Any, x: Any, tag: Any) -> Any:
-    return xp.where(xp.isfinite(x), 0.0, tag)
+    return xp.where(xp.isfinite(x), 0.0, tag + _BASE * xp.isnan(x))
 
 
 def _tags_of(x: Any) -> Any:
-    return x.tags if type(x) is Tagged else _fresh_tags(x, np.float64(0))
+    return x.tags if type(x) is Tagged else _fresh_tags(x, _own_tag(-1))
 
 
 @cached()
@@ -86,14 +96,16 @@ def _passed_on(kernel: Kernel, given: Any, own: Any) -> list[Any]:
         if kernel.devices and not _compat.is_elementwise(site.equation) and not axes:
             both = lax.pmax(both, kernel.devices.axes)
         nan, infinite = jnp.maximum(nan, both[0]), jnp.maximum(infinite, both[1])
-    nan, infinite = (jnp.where(tag == _CONSTANT, own, tag) for tag in (nan, infinite))
+    nan = jnp.where((0 < nan) & (nan < _CLAIMED), own + _BASE, nan)
+    infinite = jnp.where((0 < infinite) & (infinite < _CLAIMED), own, infinite)
     grown = jnp.floor(infinite / _BASE) * _BASE + own % _BASE
     if site.name in ("mul", "div"):
-        is_first = (nan > 0) & (nan % (_BASE + 1) == 0) & ((values[0] == 0) | (values[1] == 0))
+        is_first = (nan > 0) & (jnp.floor(nan / (2 * _BASE)) == nan % _BASE)
+        is_first &= (values[0] == 0) | (values[1] == 0)
         nan = jnp.where(is_first, jnp.floor(nan / _BASE) * _BASE + own % _BASE, nan)
 
     def tagged(x: Any) -> Any:
-        tag = jnp.where(infinite > 0, jnp.where(jnp.isnan(x), grown, infinite), own)
+        tag = jnp.where(infinite > 0, jnp.where(jnp.isnan(x), grown, infinite), _fresh_tags(x, own))
         return jnp.where(jnp.isfinite(x), 0, jnp.where(nan > 0, nan, tag))
 
     return list(map(tagged, results))
@@ -102,8 +114,8 @@ def _passed_on(kernel: Kernel, given: Any, own: Any) -> list[Any]:
 @anywhere
 def _claimed(xp: Any, x: Any, tags: Any, own: Any) -> Any:
     """A gather fills the tags as it does the values."""
-    is_known = xp.isfinite(tags) & (tags > _CONSTANT)
-    return xp.where(xp.isfinite(x), 0.0, xp.where(is_known, tags, own))
+    is_known = xp.isfinite(tags) & (tags >= _CLAIMED)
+    return xp.where(xp.isfinite(x), 0.0, xp.where(is_known, tags, own + _BASE * xp.isnan(x)))
 
 
 @jax.tree_util.register_dataclass
@@ -159,7 +171,7 @@ def origins_in(values: Sequence[Any], are_nans: bool | None = None) -> list[Orig
 
 
 class Scene(NamedTuple):
-    """The first run in which a node made a NaN or an infinity, and one such element.
+    """The first run in which a node made a NaN, or an infinity, and one such element.
 
     An elementwise node keeps that element of each operand, and any other keeps them whole.
     """
@@ -170,7 +182,7 @@ class Scene(NamedTuple):
 
 
 class Witness(Walk):
-    """It keeps a `Scene` for each root and maker, by index.
+    """It keeps a `Scene` for each root and maker, by its index and whether it made a NaN.
 
     After compiled steps whose results have new tags, it bisects for the step that made them, and
     takes that one again site by site.
@@ -178,19 +190,23 @@ class Witness(Walk):
 
     def __init__(self, lanes: Tagging, deadline: Deadline) -> None:
         super().__init__(lanes, deadline)
-        self.scenes: dict[int, Scene] = {}
-        self._sought: set[int] = set()
+        self.scenes: dict[tuple[int, bool], Scene] = {}
+        self._sought: set[tuple[int, bool]] = set()
         self._iterations: list[int] = []
 
     def run(self, node: Node, operands: list[Any]) -> list[Any]:
         results = super().run(node, operands)
-        if not node.blocks and node.index >= 0 and node.index not in self.scenes:
-            for x in (x for x in results if type(x) is Tagged):
-                self._see(node, operands, x)
+        if node.blocks:  # which may hand on a constant of theirs
+            own = _own_tag(node.index)
+            return [Tagged(x.value, _claimed(*x, own)) if type(x) is Tagged else x for x in results]
+        for is_nan in (True, False) if node.index >= 0 else ():
+            for x in results:
+                if type(x) is Tagged and (node.index, is_nan) not in self.scenes:
+                    self._see(node, operands, x, is_nan)
         return results
 
-    def _see(self, node: Node, operands: list[Any], result: Tagged) -> None:
-        at = int(to_host(_first_made(result.tags, np.float64(node.index + 2))))
+    def _see(self, node: Node, operands: list[Any], result: Tagged, is_nan: bool) -> None:
+        at = int(to_host(_first_made(result, np.float64(node.index + 2), is_nan=is_nan)))
         if at < 0:
             return
         values, shape = list(map(value_of, operands)), result.value.shape
@@ -200,10 +216,11 @@ class Witness(Walk):
             x = np.broadcast_to(x.reshape(x.shape + (1,) * (len(shape) - x.ndim)), shape)
             return x[np.unravel_index(at, shape)].item()
 
-        if _compat.is_elementwise(node.site.equation) or node.site.name == "select_n":
+        is_special = (_compat.rule_name(node.site.equation) or "").startswith("fitted")
+        if _compat.is_elementwise(node.site.equation) or is_special:
             values = list(map(element, values))
         iteration = self._iterations[0] if self._iterations else None
-        self.scenes[node.index] = Scene(values, element(result.value), iteration)
+        self.scenes[node.index, is_nan] = Scene(values, element(result.value), iteration)
 
     def step(self, steps: Steps) -> Steps:
         self._iterations.append(int(steps.row(steps.done)))
@@ -220,27 +237,28 @@ class Witness(Walk):
     def rows(self, steps: Steps, outputs: list[Any]) -> list[Any]:
         return self.carried(outputs, steps.node.site.out_avals[steps.loop.carried :])
 
-    def _unseen(self, steps: Steps) -> set[int]:
-        named = {i for origin in origins_in(self.ended(steps)) for i in origin} - self._sought
-        return named & {n.index for n in steps.loop.body.every_node()} - self.scenes.keys()
+    def _unseen(self, steps: Steps) -> set[tuple[int, bool]]:
+        inside = {node.index for node in steps.loop.body.every_node()}
+        keys = {key for origin in origins_in(self.ended(steps)) for key in origin.scenes}
+        return {key for key in keys if key[0] in inside} - self._sought - self.scenes.keys()
 
     def run_compiled(self, steps: Steps, stop: int, kept: int = 0) -> tuple[Steps, Any]:
         run = functools.partial(Walk.run_compiled, self)
         after, ring = run(steps, stop, kept)
-        for index in sorted(self._unseen(after)):
+        for key in sorted(self._unseen(after)):
             low, high = steps, after.done
-            while index not in self.scenes and high - low.done > 1:
+            while key not in self.scenes and high - low.done > 1:
                 start = low.at(low.done, low.carry, self.blank_stacks(low))
                 middle, _ = run(start, (low.done + high) // 2)
-                low, high = (low, middle.done) if index in self._unseen(middle) else (middle, high)
-            if index not in self.scenes:
+                low, high = (low, middle.done) if key in self._unseen(middle) else (middle, high)
+            if key not in self.scenes:
                 self.step(low.at(low.done, low.carry))
-            self._sought.add(index)
+            self._sought.add(key)
         return after, ring
 
 
 @anywhere
-def _first_made(xp: Any, tags: Any, maker: Any) -> Any:
+def _first_made(xp: Any, x: Tagged, maker: Any, *, is_nan: bool) -> Any:
     """A flat index, or -1."""
-    made = xp.append((tags % _BASE == maker).ravel(), False)
+    made = xp.append(((x.tags % _BASE == maker) & (xp.isnan(x.value) == is_nan)).ravel(), False)
     return xp.where(made.any(), made.argmax(), -1)

@@ -7,17 +7,21 @@ from pathlib import Path
 import jax.numpy as jnp
 import numpy as np
 
+from lastbit import _compat
+from lastbit._audit.blame.places import CASTS
 from lastbit._audit.faults import eigenvalues
 from lastbit._audit.faults.incident import ARCS, LOGARITHMS, OVERFLOW, ROOTS, Incident
 from lastbit._audit.locations import library_frames, locate
 from lastbit._engine.blocks import Node
 from lastbit._engine.expressions import ancestors, maker, maker_name
+from lastbit._engine.origins import is_finite
 from lastbit._engine.patches import Edit, Patch
 from lastbit._engine.shards import to_host
 from lastbit._formats import precision
 from lastbit._interpreter.walk import CALLBACKS
 from lastbit._reference.doubts import way_out_of_range
 
+WRITTEN = "If it marks missing values, return a mask beside a finite value instead."
 _LOWER_EDGES = {"sqrt": 0, "rsqrt": 0, "pow": 0, "log": 0, "log2": 0, "log1p": -1, "acosh": 1}
 _GUARD = (
     "ok = s > 0; jnp.where(ok, jnp.sqrt(jnp.where(ok, s, 1)), 0). Both are needed, since a where "
@@ -80,10 +84,6 @@ def _plain_cause(incident: Incident) -> Cause:
     return replace(cause, detail=f"{cause.detail} {then}")
 
 
-def _zeros(incident: Incident) -> list[float]:
-    return [x for x in incident.last_scene.operands if isinstance(x, float)]
-
-
 def _masked_softmax(incident: Incident) -> Cause | None:
     last, root = incident.last, incident.root
     if last.site.name == "sub" and incident.last_scene.operands == [-math.inf] * 2:
@@ -107,6 +107,8 @@ def _masked_softmax(incident: Incident) -> Cause | None:
 
 def _matrix(incident: Incident) -> Cause | None:
     if not (incident.solves or incident.name == "cholesky") or not incident.scene.operands:
+        return None
+    if not all(map(is_finite, incident.scene.operands)):
         return None
     matrix = to_host(incident.scene.operands[0]).astype(complex)
     unit, size = 2.0 ** -precision(incident.dtype), float(np.abs(matrix).max())
@@ -147,7 +149,7 @@ def _from_an_infinity(incident: Incident) -> Cause:
     last, line = incident.last, locate(incident.root.site).line
     source = "comes in with an argument" if incident.is_given else f"comes from line {line}"
     advice = "Handle the infinite elements with a where before this line."
-    if 0 not in _zeros(incident):
+    if not any(isinstance(x, float) and x == 0 for x in incident.last_scene.operands):
         what = f"`{last.site.label}` gives NaN for an infinity"
     elif incident.name in LOGARITHMS and not incident.is_given:
         what, source = "Zero times an infinity is NaN", f"is the log(0) on line {line}"
@@ -160,7 +162,13 @@ def _from_an_infinity(incident: Incident) -> Cause:
 
 
 def _written(incident: Incident) -> Cause:
-    root, library = incident.root, library_frames(incident.root.site)
+    root = incident.root
+    library = [
+        _compat.jax_function_name(site.equation)
+        for site in root.site.callers()
+        if not _compat.is_a_where(site.equation)
+    ]
+    library += [frame.function for frame in library_frames(root.site)]
     patches = incident.patches(root, Edit.FILL_NANS, 0.0)
     if incident.name == "gather" and incident.scene.operands:
         indices, shape = to_host(incident.scene.operands[1]), root.site.in_avals[0].shape
@@ -173,7 +181,7 @@ def _written(incident: Incident) -> Cause:
             patches,
         )
     if library:
-        function = library[-1].function.replace(".<locals>", "")
+        function = str(library[-1]).replace(".<locals>", "")
         detail = f"`{function}` chooses to return NaN for these arguments."
         advice = (
             "The arguments are outside its domain, or its method failed. The line inside the "
@@ -181,7 +189,7 @@ def _written(incident: Incident) -> Cause:
         )
     else:
         detail = "This line writes a NaN itself, and that NaN reaches the result."
-        advice = "If it marks missing values, return a mask beside a finite value instead."
+        advice = WRITTEN
     return Cause(root, detail, advice, patches, follows_advice=not library)
 
 
@@ -244,7 +252,8 @@ def _pole(incident: Incident) -> Cause | None:
 
 def _overflow(incident: Incident) -> Cause | None:
     is_sum = not incident.numbers and incident.name in OVERFLOW  # whose terms may cancel to NaN
-    if np.isnan(incident.scene.result) and not is_sum:
+    is_cast = incident.name in CASTS  # to a dtype that has no infinity
+    if np.isnan(incident.scene.result) and not (is_sum or is_cast):
         return None
     largest = float(jnp.finfo(incident.dtype).max)
     return Cause(
@@ -260,17 +269,13 @@ def _overflow(incident: Incident) -> Cause | None:
 
 def _domain(incident: Incident) -> Cause:
     name, root, info = incident.root.site.label, incident.root, jnp.finfo(incident.dtype)
-    given = " and ".join(f"{x:.9g}" for x in incident.numbers) or "its operands"
-    detail = f"`{name}` of {given} is NaN, because that is outside its domain."
-    patches, advice = (
-        incident.patches(root, Edit.FILL, 0.0),
-        "Check the operands before this line.",
-    )
+    detail = f"`{name}` returns NaN for operands that are finite."
+    if given := " and ".join(f"{x:.9g}" for x in incident.numbers):
+        detail = f"`{name}` of {given} is NaN, because that is outside its domain."
+    patches = incident.patches(root, Edit.FILL, 0.0)
+    advice = "Check the operands before this line."
     if name in CALLBACKS:
-        detail, advice = (
-            "The callback returns NaN.",
-            "Look for its source in the host function.",
-        )
+        detail, advice = "The callback returns NaN.", "Look for its source in the host function."
     elif name in _LOWER_EDGES:
         edge = _LOWER_EDGES[name]
         least = edge + float(info.eps if edge else info.tiny)

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from lastbit._audit.blame.places import dtype_of
 from lastbit._audit.faults.inquiry import Inquiry
 from lastbit._engine.blocks import Kind, Node
 from lastbit._engine.expressions import ancestors, literal, maker_name
-from lastbit._engine.origins import Scene
+from lastbit._engine.origins import Origin, Scene
 from lastbit._engine.patches import Edit, Patch
 from lastbit._interpreter.sites import sites_of
 
@@ -33,13 +34,13 @@ _SCALES = frozenset({"mul", "div", "neg", "convert_element_type", "add_any", "re
 class Incident:
     """The `root` made a value that is not finite, and the `last` made what reached the result."""
 
-    def __init__(
-        self, inquiry: Inquiry, root: Node | None, last: Node, scenes: Mapping[int, Scene]
-    ) -> None:
-        self._inquiry, self.root, self.last = inquiry, root or last, last
-        self.is_given = root is None  # with an argument
-        unseen = Scene([], math.nan, None)
-        self.scene, self.last_scene = (scenes.get(n.index, unseen) for n in (self.root, last))
+    def __init__(self, inquiry: Inquiry, origin: Origin, scenes: Mapping[Any, Scene]) -> None:
+        self._inquiry, nodes = inquiry, inquiry.graph.all_nodes
+        self.is_given = origin.root >= len(nodes)  # with an argument
+        self.last = nodes[origin.maker]
+        self.root = self.last if self.is_given else nodes[origin.root]
+        unseen = Scene([], math.nan if origin.began_as_nan else math.inf, None)
+        self.scene, self.last_scene = (scenes.get(key, unseen) for key in origin.scenes)
         self.name, self.dtype = self.root.site.name, dtype_of(self.root.site)
         self.solves = self.root.site.label in ("solve", "triangular_solve")
         self.numbers = [x for x in self.scene.operands if isinstance(x, float | complex)]
@@ -57,7 +58,7 @@ class Incident:
     @property
     def is_constant(self) -> bool:
         """Whether the root only placed a value that the program holds."""
-        if self.is_given or self.root.kind is Kind.MOVE:
+        if self.is_given or self.root.kind is not Kind.COMPUTE:
             return True
         return not all(map(np.isfinite, self.numbers))
 
@@ -70,7 +71,8 @@ class Incident:
             return False
         if self.is_pole:
             return _compat.is_in_scipy(self.root.site.all_frames())
-        return (_compat.rule_name(self.root.site.equation) or self.name) not in OVERFLOW
+        function = _compat.rule_name(self.root.site.equation) or self.name
+        return function not in OVERFLOW or (function == "fitted gamma" and self.numbers == [0])
 
     @property
     def is_pole(self) -> bool:

@@ -8,17 +8,18 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from lastbit._audit.faults import eigenvalues
-from lastbit._audit.faults.causes import Cause, cause_of
+from lastbit._audit.faults.causes import WRITTEN, Cause, cause_of
 from lastbit._audit.faults.incident import Incident
 from lastbit._audit.faults.inquiry import Inquiry
 from lastbit._audit.faults.limits import misses_the_limit
 from lastbit._audit.locations import locate
 from lastbit._engine.origins import Origin, Tagging, Witness, origins_in, tagged, value_of
 from lastbit._engine.patches import Edit, Patch, edited
+from lastbit._interpreter.arithmetic import has_float_dtype
 from lastbit._reference.reference import grouped
 from lastbit._report.findings import Finding
 
-_MOST_SOURCES = 8
+_MOST_SOURCES, _MOST_GUESSES = 8, 4
 _LIMIT = (
     "But that alone gives a wrong value, since the true result has another limit here. Compute the "
     "small arguments by a Taylor series, in the guard's other branch."
@@ -35,13 +36,15 @@ class Source:
 
 
 class Hunt:
+    _walk: Witness  # the last run
+
     def __init__(self, inquiry: Inquiry) -> None:
         self._inquiry, self._nodes = inquiry, inquiry.graph.all_nodes
         self._outputs: list[Any] = []  # of the last run
 
     def _mended(self, sources: Sequence[Source]) -> tuple[list[Patch], list[Any]]:
         arrays = list(self._inquiry.case.arrays)
-        for i in (source.position for source in sources if not source.cause):
+        for i in (source.position for source in sources if source.position >= 0):
             arrays[i] = edited(arrays[i], Edit.FILL_NANS, 0.0)
         return [patch for s in sources if s.cause for patch in s.cause.patches], arrays
 
@@ -51,27 +54,38 @@ class Hunt:
         walk = Witness(Tagging(self._inquiry.as_traced(patches)), self._inquiry.case.deadline)
         given = [tagged(x, len(self._nodes) + i) for i, x in enumerate(arrays)]
         outputs = walk.block(self._inquiry.graph.block, given)
-        self._outputs = list(map(value_of, outputs))
+        self._walk, self._outputs = walk, list(map(value_of, outputs))
         for origin in origins_in(outputs, are_nans=True):
             return self._source(origin, walk)
         infinite = (
             o for o in origins_in(outputs, are_nans=False) if 0 <= o.root < len(self._nodes)
         )
-        incidents = (self._incident(origin, walk) for origin in infinite)
+        incidents = (Incident(self._inquiry, origin, walk.scenes) for origin in infinite)
         return next((Source(x, cause_of(x)) for x in incidents if not x.is_exact), None)
-
-    def _incident(self, origin: Origin, walk: Witness) -> Incident:
-        root = self._nodes[origin.root] if origin.root < len(self._nodes) else None
-        return Incident(self._inquiry, root, self._nodes[origin.maker], walk.scenes)
 
     def _source(self, origin: Origin, walk: Witness) -> Source:
         position = origin.root - len(self._nodes)
-        if origin.maker >= len(self._nodes) or not self._nodes:
+        if not 0 <= origin.maker < len(self._nodes):
             return Source(None, position=position)
-        incident = self._incident(origin, walk)
-        if position >= 0 and self._inquiry.has_nan(self._inquiry.case.arrays[position]):
+        incident = Incident(self._inquiry, origin, walk.scenes)
+        if incident.is_given and origin.began_as_nan:
             return Source(incident, position=position)
         return Source(incident, cause_of(incident))
+
+    def _behind(self, source: Source, known: Sequence[Source]) -> Source:
+        """A function such as `median` writes a NaN because it has seen one, which is the source."""
+        incident, walk = source.incident, self._walk
+        if not (incident and source.cause and incident.is_constant and not incident.is_exact):
+            return source
+        made = sorted(i for i, is_nan in walk.scenes if is_nan and i < incident.root.index)
+        arrays = enumerate(self._inquiry.case.arrays, len(self._nodes))
+        given = [i for i, x in arrays if has_float_dtype(x) and self._inquiry.has_nan(x)]
+        for index in [*made[::-1], *given][:_MOST_GUESSES]:
+            guess = self._source(Origin(index, index, True), walk)
+            left = self._next([*known, guess])
+            if left is None or _key(left) != _key(source):
+                return guess
+        return source
 
     def sources(self) -> tuple[list[Source], bool]:
         """Also whether mending them leaves the results clean."""
@@ -79,7 +93,7 @@ class Hunt:
         while (source := self._next(found)) and len(found) < _MOST_SOURCES:
             if any(_key(source) == _key(other) for other in found):
                 break
-            found.append(source)
+            found.append(self._behind(source, found))
         if source is not None:
             return found, False
         # A product mixes its rows' tags, so a NaN that is discarded can hide the real one.
@@ -109,7 +123,9 @@ class Hunt:
             fields |= {"backward": True} if incident.slope_of else {}
             return inquiry.finding(cause.node, cause.kind, cause.detail, cause.advice, **fields)
         if source.position < 0:
-            return inquiry.finding(None, "nan", "The function returns a NaN that it holds.", "")
+            return inquiry.finding(
+                None, "nan", "The function returns a NaN that it writes itself.", WRITTEN
+            )
         name = inquiry.name(source.position)
         what = f"The argument `{name}`" if name else "An array that the function closes over"
         detail = (
