@@ -4,19 +4,19 @@ The steps run in a script under `lastbit run`: this file. Each takes turns with 
 jitted past lastbit. The ratio is of total times, so it includes the watch's rare copies.
 """
 
-import functools
 import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
+from unittest import mock
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-TURN, SECONDS = 4, 24.0  # calls of one side, and the time for both sides of a case
+TURN, SECONDS = 4, 16.0  # calls of one side, and the time for both sides of a case
 
 
 def loss(layers: list[Any], x: jax.Array) -> jax.Array:
@@ -47,62 +47,54 @@ def gradient(layers: list[Any], x: jax.Array) -> Any:
     return None, jax.grad(loss)(layers, x)
 
 
-def network(depth: int, width: int) -> list[Any]:
-    rng = np.random.default_rng(0)
-    shape = (width, width)
-    return [
-        (jnp.float32(rng.normal(0, width**-0.5, shape)), jnp.zeros(width)) for _ in range(depth)
-    ]
+class Layer(eqx.Module):
+    weights: jax.Array
+    bias: jax.Array
+
+    def __iter__(self) -> Any:
+        return iter((self.weights, self.bias))
 
 
-def with_moments(depth: int, width: int) -> Any:
-    layers = network(depth, width)
-    return layers, *(jax.tree.map(jnp.zeros_like, layers) for _ in range(2))
+class Case(NamedTuple):
+    step: Any
+    depth: int
+    width: int
+    rows: int = 256
+    donates: bool = False
+    batch: Any = jnp.array
+    is_equinox: bool = False
+
+    def arguments(self) -> tuple[Any, Any]:
+        rng = np.random.default_rng(0)
+        x = self.batch(rng.normal(size=(self.rows, self.width)).astype("float32"))
+        if self.step is diffuse:
+            return x, jnp.float32(0.1)
+        weights = rng.normal(0, self.width**-0.5, (self.depth, self.width, self.width))
+        layers: Any = [(jnp.float32(w), jnp.zeros(self.width)) for w in weights]
+        layers = [Layer(*layer) for layer in layers] if self.is_equinox else layers
+        moments = [jax.tree.map(jnp.zeros_like, layers) for _ in range(2)]
+        return (layers, *moments) if self.step is adam else layers, x
+
+    def jitted(self, jit: Any, name: str) -> Any:
+        def step(*args: Any) -> Any:
+            return self.step(*args)
+
+        step.__name__ = name  # equinox keeps one jit for each name
+        with mock.patch.object(jax, "jit", jit):
+            if self.is_equinox:
+                return eqx.filter_jit(step)
+            return jax.jit(step, donate_argnums=0 if self.donates else ())
 
 
-def batch(rows: int, width: int) -> np.ndarray:
-    return np.float32(np.random.default_rng(1).normal(size=(rows, width)))
-
-
-# A step, what makes its state, its other argument, and whether it donates.
-CASES: dict[str, tuple[Any, Callable[[], Any], Callable[[], Any], bool]] = {
-    "Gradient descent": (
-        descend,
-        lambda: network(4, 512),
-        lambda: jnp.array(batch(256, 512)),
-        False,
-    ),
-    "Adam, donated": (adam, lambda: with_moments(4, 512), lambda: jnp.array(batch(256, 512)), True),
-    "Adam, donated, a NumPy batch": (
-        adam,
-        lambda: with_moments(4, 512),
-        lambda: batch(256, 512),
-        True,
-    ),
-    "Adam, donated, 600 leaves": (
-        adam,
-        lambda: with_moments(100, 64),
-        lambda: jnp.array(batch(256, 64)),
-        True,
-    ),
-    "A stencil on 64 MB, donated": (
-        diffuse,
-        lambda: jnp.array(batch(4096, 4096)),
-        lambda: jnp.float32(0.1),
-        True,
-    ),
-    "A gradient alone": (
-        gradient,
-        lambda: network(4, 512),
-        lambda: jnp.array(batch(256, 512)),
-        False,
-    ),
-    "A gradient alone, 200 leaves": (
-        gradient,
-        lambda: network(100, 64),
-        lambda: jnp.array(batch(256, 64)),
-        False,
-    ),
+CASES = {
+    "Gradient descent": Case(descend, 4, 512),
+    "Adam, donated": Case(adam, 4, 512, donates=True),
+    "Adam, donated, with a NumPy batch": Case(adam, 4, 512, donates=True, batch=np.array),
+    "Adam, donated, 600 leaves": Case(adam, 100, 64, donates=True),
+    "Adam, 150 equinox modules": Case(adam, 50, 64, rows=512, is_equinox=True),
+    "A stencil on 64 MB, donated": Case(diffuse, 0, 4096, rows=4096, donates=True),
+    "A gradient alone": Case(gradient, 4, 512),
+    "A gradient alone, 200 leaves": Case(gradient, 100, 64),
 }
 
 
@@ -120,10 +112,9 @@ def turns(step: Any, state: Any, x: Any) -> Any:
 
 
 def measure(name: str) -> None:
-    fun, state, other, donates = CASES[name]
-    jits = jax.jit.__wrapped__, jax.jit  # type: ignore[attr-defined]
-    options = {"donate_argnums": 0} if donates else {}
-    sides = [turns(jit(functools.partial(fun), **options), state(), other()) for jit in jits]
+    case = CASES[name]
+    jits = {"plain": jax.jit.__wrapped__, "watched": jax.jit}  # type: ignore[attr-defined]
+    sides = [turns(case.jitted(jit, side), *case.arguments()) for side, jit in jits.items()]
     for _ in range(3):  # compiling, and the first call's audit
         list(map(next, sides))
     times: list[list[float]] = [[], []]

@@ -149,7 +149,7 @@ def test_outputs_that_are_counted_together_neither_cancel_nor_overflow():
     outputs = [jnp.full(3, 3e38)] * 5
     usual = nonfinite.Usual(list(map(jax.typeof, outputs)))
     check = nonfinite.Check(range(5), range(5), usual)
-    assert check.read([check.start(check.pick(outputs))]) is None
+    assert check.read([check.start(outputs)]) is None
     outputs[:2] = jnp.full(3, np.inf), jnp.full(3, -np.inf)
-    counts = check.read([check.start(check.pick(outputs))])
+    counts = check.read([check.start(outputs)])
     assert counts.any() and not counts[..., nonfinite.NAN].any()

@@ -25,7 +25,7 @@ class History:
     """What is known of each signature. `jax.jit(f)` in a loop makes a new callee each time."""
 
     signatures: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
-    latest: tuple[Hashable, Any] = (None, None)  # comparing a key costs less than hashing it
+    latest: tuple[Any, Any] = (None, None)  # comparing a key costs less than hashing it
 
 
 _history_of = per_function(lambda _: History())

@@ -36,8 +36,9 @@ class Examiner:
         if _first_new(signature, window, counts):
             return False
         if signature.usual.irregular:
-            for check, each in zip(window.checks, counts, strict=True):
-                signature.usual.saw(0 if each is None else each[-1], check.rows)
+            signature.usual.saw(0 if counts[0] is None else counts[0][-1], window.check.rows)
+            if counts[1] is not None:
+                signature.usual.saw(counts[1], window.links.late)
         return True
 
     def pass_over(self, signature: Signature, window: Window, reason: str) -> None:
@@ -130,19 +131,18 @@ class Examiner:
 
 def _counts(window: Window) -> tuple[np.ndarray | None, np.ndarray | None]:
     """Those after each call, and those at the end. It waits for them."""
-    prompt, late = window.checks
-    at_end = None if window.late_counts is None else late.read([window.late_counts])
-    return prompt.read([call.counts for call in window.calls]), at_end
+    at_end = nonfinite.read_each(window.late_counts) if window.late_counts else None
+    return window.check.read([call.counts for call in window.calls]), at_end
 
 
 def _first_new(signature: Signature, window: Window, counts: Any) -> tuple[int, int, bool] | None:
     """The first and last call that may be the one to turn, and whether there is a new NaN."""
-    (prompt, late), calls, found = window.checks, window.calls, None
+    calls, found = window.calls, None
     if counts[0] is not None:
-        new = signature.usual.new(counts[0], prompt.rows)
+        new = signature.usual.new(counts[0], window.check.rows)
         for i in np.flatnonzero(new.any((1, 2)))[:1]:
             found = calls[i].number, calls[i].number, bool(new[i:, :, NAN].any())
-    if counts[1] is not None and (new := signature.usual.new(counts[1], late.rows)).any():
+    if counts[1] is not None and (new := signature.usual.new(counts[1], window.links.late)).any():
         last, has_nan = found[1:] if found else (calls[-1].number, False)
         found = calls[0].number, last, has_nan or bool(new[..., NAN].any())
     return found
@@ -174,7 +174,7 @@ def _why_lost(signature: Signature, window: Window) -> str:
     if signature.obstacle:
         return signature.obstacle
     if window.calls[0].inputs is None:
-        return _NOT_KEPT.format(sum(signature.sizes))
+        return _NOT_KEPT.format(signature.bytes)
     kept = (x for call in window.calls for x in (*(call.inputs or ()), *(call.outputs or ())))
     return _DELETED if any(map(is_deleted, kept)) else ""
 

@@ -19,7 +19,7 @@ from lastbit._cli.run.examination import Examiner
 from lastbit._cli.run.lane import Lane
 from lastbit._cli.run.ownership import Origin, traced_origin
 from lastbit._cli.run.signals import Signals
-from lastbit._cli.run.signature import Call, Signature
+from lastbit._cli.run.signature import Call, Signature, types_of
 from lastbit._cli.run.tally import Tally
 from lastbit._cli.run.watch import Watch, Window
 
@@ -118,7 +118,7 @@ class Listener:
             with jax.core.eval_context() if is_traced else contextlib.nullcontext():
                 if watch.changes != changes:  # a callback or a handler made calls of its own
                     watch.restart(call)
-                self._record(lane, watch, call, is_due, value, args, kwargs)
+                self._record(lane, watch, call, is_due, is_traced, value, args, kwargs)
         except Exception as error:
             signature.is_watched = False
             if call.number:
@@ -138,7 +138,14 @@ class Listener:
     ) -> tuple[Signature, Watch, Call, bool, int] | None:
         """Count the call, and keep what an audit would need. None if there is no more to do."""
         inputs, rest = callee.flatten(args, kwargs)
-        signature = self._signature(callee, args, kwargs, inputs, rest)
+        thread, settings = threading.get_ident(), _compat.trace_settings()
+        latest, signature = callee.history.latest
+        watch = signature and signature.watches.get(thread)
+        # Most calls of a long loop are known by their inputs being the last call's outputs.
+        is_expected = bool(watch and latest[1:] == (rest, settings) and watch.expects(inputs))
+        if not is_expected:
+            signature = self._signature(callee, args, kwargs, (types_of(inputs), rest, settings))
+        changes = watch and watch.changes
         if signature.donated and not is_traced:
             lane.before_donation(inputs, signature.donated)
         if signature.is_foreign:
@@ -157,29 +164,25 @@ class Listener:
         if not (is_due or (self._schedule.watches and signature.is_watched)):
             signature.calls += 1
             return None
-        thread = threading.get_ident()
         watch = signature.watches.get(thread) or signature.watches.setdefault(
             thread, Watch(signature)
         )
         with jax.core.eval_context() if is_traced else contextlib.nullcontext():
             if is_due:  # an earlier call may be the first to turn
                 lane.settle(watch)
-            continues = watch.continues(callee, inputs)
+            is_expected = is_expected and watch.changes == changes
+            continues = is_expected or watch.continues(callee, inputs)
             keeps = continues or self._has_room(lane, watch, is_due)
             kept = watch.kept(inputs, continues) if keeps else None
         return signature, watch, Call(callee, number, kept), is_due, watch.changes
 
-    def _signature(
-        self, callee: Callee, args: Args, kwargs: Kwargs, inputs: list[Any], rest: Any
-    ) -> Signature:
-        array = _compat.ArrayImpl
-        types = tuple([x.aval if type(x) is array else jax.typeof(x) for x in inputs])
-        key, history = (types, rest, _compat.trace_settings()), callee.history
+    def _signature(self, callee: Callee, args: Args, kwargs: Kwargs, key: Any) -> Signature:
+        history = callee.history
         latest, signature = history.latest
         if key == latest:
             return signature  # type: ignore[no-any-return]
         if (signature := history.signatures.get(key)) is None:
-            signature = Signature(callee, callee.shape(args, kwargs), types)
+            signature = Signature(callee, callee.shape(args, kwargs), key[0])
             if origin := callee.identify(signature.shape, self._script):
                 signature.row = self._tally.row(origin, signature.dtypes)
                 signature.is_direct = callee.is_one_program
@@ -197,7 +200,7 @@ class Listener:
         signature = watch.signature
         if is_due:
             return sum(signature.sizes[i] for i in signature.donated) <= self._most_bytes
-        needed, limit = sum(signature.sizes), min(self._most_bytes, watch.spare_bytes)
+        needed, limit = signature.bytes, min(self._most_bytes, watch.spare_bytes)
         if signature.obstacle or needed > limit:
             return False
         lane.make_room(watch, limit - needed)
@@ -209,6 +212,7 @@ class Listener:
         watch: Watch,
         call: Call,
         is_due: bool,
+        is_traced: bool,
         value: Any,
         args: Args,
         kwargs: Kwargs,
@@ -216,7 +220,7 @@ class Listener:
         signature, callee = watch.signature, call.callee
         is_known = signature.is_known
         outputs = signature.outputs_of(value) if is_known else jax.tree.leaves(value)
-        if any(issubclass(kind, jax.core.Tracer) for kind in set(map(type, outputs))):
+        if is_traced:
             outputs = list(map(_concrete, outputs))
             if any(x is None for x in outputs):
                 if call.number and is_due:
@@ -233,8 +237,11 @@ class Listener:
                     return
                 signature.row = self._tally.row(origin, signature.dtypes)
                 call.number = self._tally.count(signature.row)
-            signature.learn(callee, jaxpr, outputs, jax.tree.structure(value))
-            signature.is_watched &= self._schedule.watches
+            signature.learn(
+                callee, jaxpr, outputs, jax.tree.structure(value), self._schedule.watches
+            )
+            if signature.is_watched and callee.is_one_program:
+                watch.rehearse(outputs)
         if is_due:
             signature.is_owed, call.outputs = False, outputs
             if not signature.is_shared:

@@ -47,14 +47,23 @@ def _count(groups: Sequence[Sequence[jax.Array]]) -> jax.Array:
     )
 
 
+def start_each(arrays: Sequence[Any]) -> list[jax.Array]:
+    """Start to count float arrays. This compiles only once for each type of array."""
+    return [_count([[x]]) for x in arrays]
+
+
+def read_each(started: Sequence[jax.Array]) -> np.ndarray:
+    """A row for each array. It waits for them."""
+    with jax.transfer_guard_device_to_host("allow"):
+        return np.concatenate([np.zeros((0, KINDS), np.int64), *map(to_host, started)])
+
+
 def count(arrays: Sequence[Any]) -> np.ndarray:
-    """A row for each float array. It waits for them, and compiles once for each type of array."""
-    counts = [_count([[x]]) for x in arrays]
-    return np.concatenate([np.zeros((0, KINDS), np.int64), *map(to_host, counts)])
+    return read_each(start_each(arrays))
 
 
 class Check:
-    """One kernel that counts some of a call's float outputs, for those who cannot wait.
+    """One kernel that counts some of the float outputs of every call.
 
     Outputs of one type that have always been finite are counted together, which is several times
     as fast for hundreds of them. So only a count of zero is exact for those.
@@ -75,10 +84,8 @@ class Check:
         self._places = np.array([places[row] for row in rows], int)
         self._groups = [[floats[row] for row in group] for group in groups]
 
-    def pick(self, outputs: Sequence[Any]) -> list[list[Any]]:
-        return [list(map(outputs.__getitem__, group)) for group in self._groups]
-
-    def start(self, picked: list[list[Any]]) -> Any:
+    def start(self, outputs: Sequence[Any]) -> Any:
+        picked = [list(map(outputs.__getitem__, group)) for group in self._groups]
         return _count(picked) if picked else None
 
     def read(self, started: Sequence[Any]) -> np.ndarray | None:

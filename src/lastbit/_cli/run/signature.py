@@ -1,12 +1,13 @@
 """The calls of one function that have the same types, and the audit of one of them."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
 
 from lastbit import _compat
+from lastbit._audit.passage import infecting
 from lastbit._audit.program import Options, Programs, uses_refs
 from lastbit._audit.report import Report
 from lastbit._audit.state import filled, selected
@@ -47,7 +48,8 @@ class Signature:
 
     def __init__(self, callee: Callee, shape: CallShape, types: Sequence[Any]) -> None:
         self.shape, self.donated = shape, callee.donated(shape)
-        self.sizes = list(map(bytes_of, types))
+        self.types, self.sizes = types, list(map(bytes_of, types))
+        self.bytes = sum(self.sizes)
         self.dtypes = frozenset(t.dtype.name for t in types if has_float_dtype(t))
         self.float_inputs = [i for i, t in enumerate(types) if has_float_dtype(t)]
         self.as_called = _compat.current_settings()
@@ -60,7 +62,9 @@ class Signature:
         self.first_inputs: Any = None  # the NaNs and infinities among those of the first call
         self._programs = Programs()
 
-    def learn(self, callee: Callee, jaxpr: Any, outputs: Sequence[Any], results: Any) -> None:
+    def learn(
+        self, callee: Callee, jaxpr: Any, outputs: Sequence[Any], results: Any, watches: bool
+    ) -> None:
         self.results = results  # their treedef
         self.floats = [i for i, t in enumerate(jaxpr.out_avals) if has_float_dtype(t)]
         self.float_sizes = [bytes_of(jaxpr.out_avals[i]) for i in self.floats]
@@ -68,7 +72,10 @@ class Signature:
         self.is_shared = any(map(spans_processes, outputs))
         self.obstacle = callee.obstacle or _obstacle(jaxpr, len(self.sizes))
         self.can_run_again = not (self.obstacle or _compat.outer_effects(jaxpr))
-        self.is_watched = bool(self.floats) and not callee.obstacle
+        self.is_watched = watches and bool(self.floats) and not callee.obstacle
+        # For each output, the inputs whose NaNs and infinities it cannot lose.
+        is_needed = self.is_watched and self.can_run_again and callee.is_one_program
+        self.sources = infecting(jaxpr) if is_needed else []
         self.is_known = True
 
     def outputs_of(self, value: Any) -> list[Any]:
@@ -118,6 +125,11 @@ class _Deadline(Deadline):
     def check(self, needed: float = 0.0) -> None:
         self._signals.check()
         super().check(needed)
+
+
+def types_of(inputs: Iterable[Any]) -> tuple[Any, ...]:
+    array = _compat.ArrayImpl
+    return tuple([x.aval if type(x) is array else jax.typeof(x) for x in inputs])
 
 
 def _obstacle(jaxpr: Any, inputs: int) -> str:

@@ -16,15 +16,14 @@ from typing import Any
 
 import numpy as np
 
-from lastbit._audit.passage import infecting
 from lastbit._cli.run.callees import Callee
 from lastbit._cli.run.copies import copied, is_deleted
-from lastbit._cli.run.nonfinite import Check
-from lastbit._cli.run.signature import Call, Signature
+from lastbit._cli.run.nonfinite import Check, start_each
+from lastbit._cli.run.signature import Call, Signature, types_of
 
 # A window lasts this many times as long as its copy and its last count are estimated to take.
 _AMORTIZED = 200
-_SECONDS_PER_BYTE, _SECONDS_PER_ARRAY, _SECONDS_PER_WINDOW = 5e-10, 1e-5, 3e-4
+_SECONDS_PER_BYTE, _SECONDS_PER_ARRAY, _SECONDS_PER_WINDOW = 5e-10, 3e-5, 3e-4
 _LONGEST = 30.0  # seconds
 _MOST_CALLS = 1000
 _SHARED_CALLS = 64  # processes must agree on where a window ends, so they cannot use a clock
@@ -40,6 +39,7 @@ class Links:
     inputs: Sequence[int] = ()
     others: Sequence[int] = ()  # the inputs that are not linked
     donated_others: Sequence[int] = ()  # by their places among those
+    other_types: Sequence[Any] = ()
     other_sizes: Sequence[int] = ()
     late: Sequence[int] = ()  # rows of the float outputs that are counted at the end of a window
     seconds: float = 0.0  # of a window; 0 for one call each
@@ -52,12 +52,12 @@ _NO_LINKS = Links()
 class Window:
     links: Links
     ends_at: float
-    checks: tuple[Check, ...] = ()  # that after every call, and that at the end
+    check: Any = None  # the `Check` that follows each call
     calls: list[Call] = dataclasses.field(default_factory=list)
     held: dict[int, int] = dataclasses.field(default_factory=dict)  # bytes, by an array's id
     bytes: int = 0
     most_bytes: float = 0
-    late_counts: Any = None
+    late_counts: Sequence[Any] = ()
     is_uncounted: bool = False  # the script deleted the state before its count
     is_due: bool = False  # its one call is to be audited, whatever the counts
     examined: int = 0  # calls, in case a signal interrupts that
@@ -67,7 +67,7 @@ class Window:
         return cls(_NO_LINKS, 0.0, calls=[call], is_due=is_due)
 
     def is_ready(self) -> bool:
-        last = self.calls[-1].counts if self.late_counts is None else self.late_counts
+        last = self.late_counts[-1] if self.late_counts else self.calls[-1].counts
         return last is None or bool(last.is_ready())
 
 
@@ -83,11 +83,9 @@ class Watch:
         self.changes = 0  # to the log
         self._links = _NO_LINKS
         self._carried: list[Any] = []  # the linked outputs of the open window's last call
-        self._late: list[list[Any]] = []
-        self._checks: dict[bool, tuple[Check, Check]] = {}  # by whether there are links
+        self._checks: dict[bool, Check] = {}  # by whether there are links
         self._returned: list[Any] | None = None  # weakly, to learn the links from
         self._calls_since_change = 0
-        self._sources: Sequence[frozenset[int]] = ()  # the inputs that infect each output
 
     def windows(self) -> list[Window]:
         return [*self.closed, self.open] if self.open else list(self.closed)
@@ -95,10 +93,19 @@ class Watch:
     def holds(self, ids: Sequence[int]) -> bool:
         return any(not window.held.keys().isdisjoint(ids) for window in self.windows())
 
+    def _is_linked(self, inputs: list[Any]) -> bool:
+        return all(map(operator.is_, map(inputs.__getitem__, self._links.inputs), self._carried))
+
+    def expects(self, inputs: list[Any]) -> bool:
+        """Whether inputs in the right structure continue the window, and have the right types."""
+        if self.open is None or not self._is_linked(inputs):
+            return False
+        return types_of(map(inputs.__getitem__, self._links.others)) == self._links.other_types
+
     def continues(self, callee: Callee, inputs: list[Any]) -> bool:
         """Whether a call belongs in the open window. If it does not, that is closed."""
         if self.open is not None:
-            if all(map(operator.is_, map(inputs.__getitem__, self._links.inputs), self._carried)):
+            if self._is_linked(inputs):
                 return True
             self.close()
             self._links, self._calls_since_change = _NO_LINKS, 0
@@ -120,10 +127,10 @@ class Watch:
         signature, links, window = self.signature, self._links, self.open
         if call.inputs is None:
             links = _NO_LINKS
-        prompt, late = checks = window.checks if window else self._checks_for(links)
-        call.counts = prompt.start(prompt.pick(outputs))
+        check = window.check if window else self._check_for(links)
+        call.counts = check.start(outputs)
         if window is None:
-            window = self.open = Window(links, time.monotonic() + links.seconds, checks)
+            window = self.open = Window(links, time.monotonic() + links.seconds, check)
             self._hold(window, call.inputs or (), signature.sizes)
             window.most_bytes = min(room, window.bytes + max(window.bytes, _LOG_BYTES))
         else:
@@ -134,20 +141,20 @@ class Watch:
         window.calls.append(call)
         self.changes += 1
         self._carried = list(map(outputs.__getitem__, links.outputs))
-        self._late = late.pick(outputs)
         if not links.seconds or self._is_full(window):
             self.close()
         if not links.seconds:
             self.remember(outputs)
 
-    def _checks_for(self, links: Links) -> tuple[Check, Check]:
-        floats, usual, is_linked = self.signature.floats, self.signature.usual, bool(links.seconds)
-        checks = self._checks.get(is_linked)
-        if checks is None or checks[0].irregular is not usual.irregular:
-            prompt = sorted(set(range(len(floats))) - set(links.late))
-            checks = Check(prompt, floats, usual), Check(links.late, floats, usual)
-        self._checks[is_linked] = checks
-        return checks
+    def _check_for(self, links: Links) -> Check:
+        check = self._checks.get(is_linked := bool(links.seconds))
+        if check is None or check.irregular is not self.signature.usual.irregular:
+            check = self._checks[is_linked] = self._new_check(links.late)
+        return check
+
+    def _new_check(self, late: Sequence[int]) -> Check:
+        floats = self.signature.floats
+        return Check(sorted(set(range(len(floats))) - set(late)), floats, self.signature.usual)
 
     def _hold(self, window: Window, arrays: Sequence[Any], sizes: Sequence[int]) -> None:
         if not all(map(window.held.__contains__, map(id, arrays))):
@@ -157,7 +164,7 @@ class Watch:
                     window.bytes += size
 
     def _is_full(self, window: Window) -> bool:
-        each = (window.bytes - sum(self.signature.sizes)) / len(window.calls)
+        each = (window.bytes - self.signature.bytes) / len(window.calls)
         if window.bytes + max(each, 0) >= window.most_bytes or len(window.calls) >= _MOST_CALLS:
             return True
         if self.signature.is_shared:
@@ -165,17 +172,17 @@ class Watch:
         return time.monotonic() >= window.ends_at
 
     def close(self) -> None:
-        window, late = self.open, self._late
-        if window is None:
+        if (window := self.open) is None:
             return
-        self.open, self._carried, self._late = None, [], []
+        carried = dict(zip(window.links.outputs, self._carried, strict=True))
+        late = [carried[self.signature.floats[row]] for row in window.links.late]
+        self.open, self._carried = None, []
         self.closed.append(window)
         self.changes += 1
-        if late:
-            window.is_uncounted = any(is_deleted(x) for group in late for x in group)
-            if not window.is_uncounted:
-                with self.signature.as_called():
-                    window.late_counts = window.checks[1].start(late)
+        window.is_uncounted = any(map(is_deleted, late))
+        if late and not window.is_uncounted:
+            with self.signature.as_called():
+                window.late_counts = start_each(late)
 
     def restart(self, call: Call) -> None:
         """Make a call start a window, which it may have been meant to continue."""
@@ -185,13 +192,28 @@ class Watch:
 
     def is_about_to_lose(self, ids: Sequence[int]) -> bool:
         """Whether these arrays include some that are still to be counted."""
-        return bool(self._late) and not set(ids).isdisjoint(map(id, self._carried))
+        return bool(self.open and self._links.late) and not set(ids).isdisjoint(
+            map(id, self._carried)
+        )
 
     def remember(self, outputs: list[Any]) -> None:
         """Look for links at the next call, ever more rarely."""
         self._calls_since_change += 1
         if self._calls_since_change.bit_count() == 1:
             self._returned = list(map(weakref.ref, outputs))
+
+    def rehearse(self, outputs: list[Any]) -> None:
+        """Compile the likely check with the first audit, and not in the middle of the script."""
+        signature = self.signature
+        shapes = [x.shape for x in signature.types]
+        pairs = enumerate(zip(outputs, signature.sources, strict=False))
+        late = self._late({i for i, (x, js) in pairs if any(shapes[j] == x.shape for j in js)})
+        self._new_check(late).start(outputs)
+
+    def _late(self, lasting: set[int]) -> list[int]:
+        late = [row for row, i in enumerate(self.signature.floats) if i in lasting]
+        size = sum(self.signature.float_sizes[row] for row in late)
+        return late if len(late) > _SMALL_COUNT or size > _SMALL_BYTES else []
 
     def _learn(self, callee: Callee, inputs: list[Any]) -> None:
         signature, returned, self._returned = self.signature, self._returned or [], None
@@ -201,12 +223,8 @@ class Watch:
         self.fed_back, self._links = list(fed), _NO_LINKS
         if not (fed and signature.can_run_again and callee.is_one_program):
             return
-        self._sources = self._sources or infecting(callee.jaxpr(*signature.shape.merge(inputs)))
-        lasting = {i for j, i in fed.items() if j in self._sources[i]}
-        late = [row for row, i in enumerate(signature.floats) if i in lasting]
+        late = self._late({i for j, i in fed.items() if j in signature.sources[i]})
         late_bytes = sum(signature.float_sizes[row] for row in late)
-        if len(late) <= _SMALL_COUNT and late_bytes <= _SMALL_BYTES:
-            late, late_bytes = [], 0
         saved = [signature.sizes[j] for j in signature.donated if j in fed]
         if not (late or saved):
             return
@@ -220,6 +238,7 @@ class Watch:
             inputs=list(fed),
             others=others,
             donated_others=np.flatnonzero(np.isin(others, signature.donated)).tolist(),
+            other_types=tuple(signature.types[j] for j in others),
             other_sizes=[signature.sizes[j] for j in others],
             late=late,
             seconds=seconds,
