@@ -34,6 +34,7 @@ def test_the_watch_changes_no_output_and_no_donation(turns):
     [
         ("drains", 41, "sqrt"),
         ("recovers", 9, "log"),
+        ("reports", 13, "log"),
         ("masked", 50, "sqrt"),
         ("slope", 6, "arccos"),
         ("prints", 4, "x * x"),

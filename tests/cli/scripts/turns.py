@@ -38,6 +38,17 @@ for i in range(1, 21):
     last = recovers(last, -1.0 if i == 9 else 2.0)
 
 
+@partial(jax.jit, donate_argnums=0)
+def reports(total, x):
+    """Its state stays finite, and its loss is NaN once."""
+    return total + x, jnp.log(x)
+
+
+total = jnp.zeros(LARGE)
+for i in range(1, 21):
+    total, _ = reports(total, -1.0 if i == 13 else 2.0)
+
+
 @jax.jit
 def masked(scores, length, scale):
     return jnp.where(jnp.arange(64) < length, scores * jnp.sqrt(scale), -jnp.inf)

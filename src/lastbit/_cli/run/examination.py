@@ -132,7 +132,8 @@ class Examiner:
 def _counts(window: Window) -> tuple[np.ndarray | None, np.ndarray | None]:
     """Those after each call, and those at the end. It waits for them."""
     at_end = nonfinite.read_each(window.late_counts) if window.late_counts else None
-    return window.check.read([call.counts for call in window.calls]), at_end
+    started = [call.counts for call in window.calls if call.counts is not None]
+    return window.check.read(started), at_end
 
 
 def _first_new(signature: Signature, window: Window, counts: Any) -> tuple[int, int, bool] | None:

@@ -84,14 +84,12 @@ class Check:
         self._places = np.array([places[row] for row in rows], int)
         self._groups = [[floats[row] for row in group] for group in groups]
 
-    def start(self, outputs: Sequence[Any]) -> Any:
+    def start(self, outputs: Sequence[Any] | dict[int, Any]) -> Any:
         picked = [list(map(outputs.__getitem__, group)) for group in self._groups]
         return _count(picked) if picked else None
 
     def read(self, started: Sequence[Any]) -> np.ndarray | None:
         """The counts by call, row and kind, or None if all are zero."""
-        if not self._groups:
-            return None
         with jax.transfer_guard_device_to_host("allow"):
             counts = list(map(to_host, started))
         return np.stack(counts)[:, self._places] if any(map(np.count_nonzero, counts)) else None

@@ -28,6 +28,7 @@ _LONGEST = 30.0  # seconds
 _MOST_CALLS = 1000
 _SHARED_CALLS = 64  # processes must agree on where a window ends, so they cannot use a clock
 _SMALL_BYTES, _SMALL_COUNT = 1 << 18, 8  # so little state is simply counted every time
+_TINY_BYTES = 1 << 10
 _LOG_BYTES = 1 << 26  # of batches and the like, which the script would have freed
 
 
@@ -42,6 +43,7 @@ class Links:
     other_types: Sequence[Any] = ()
     other_sizes: Sequence[int] = ()
     late: Sequence[int] = ()  # rows of the float outputs that are counted at the end of a window
+    saved_up: Sequence[int] = ()  # the other float outputs, if they can wait for that end too
     seconds: float = 0.0  # of a window; 0 for one call each
 
 
@@ -55,10 +57,11 @@ class Window:
     check: Any = None  # the `Check` that follows each call
     calls: list[Call] = dataclasses.field(default_factory=list)
     held: dict[int, int] = dataclasses.field(default_factory=dict)  # bytes, by an array's id
+    saved_up: list[dict[int, Any]] = dataclasses.field(default_factory=list)  # by call and output
     bytes: int = 0
     most_bytes: float = 0
     late_counts: Sequence[Any] = ()
-    is_uncounted: bool = False  # the script deleted the state before its count
+    is_uncounted: bool = False  # the script deleted some results before their count
     is_due: bool = False  # its one call is to be audited, whatever the counts
     examined: int = 0  # calls, in case a signal interrupts that
 
@@ -128,7 +131,8 @@ class Watch:
         if call.inputs is None:
             links = _NO_LINKS
         check = window.check if window else self._check_for(links)
-        call.counts = check.start(outputs)
+        if not links.saved_up:
+            call.counts = check.start(outputs)
         if window is None:
             window = self.open = Window(links, time.monotonic() + links.seconds, check)
             self._hold(window, call.inputs or (), signature.sizes)
@@ -138,6 +142,9 @@ class Watch:
         if not signature.can_run_again and call.inputs is not None:
             call.outputs = outputs
             window.held.update(dict.fromkeys(map(id, outputs), 0))
+        if links.saved_up:
+            window.saved_up.append(saved := {i: outputs[i] for i in links.saved_up})
+            window.held.update(dict.fromkeys(map(id, saved.values()), 0))
         window.calls.append(call)
         self.changes += 1
         self._carried = list(map(outputs.__getitem__, links.outputs))
@@ -179,9 +186,12 @@ class Watch:
         self.open, self._carried = None, []
         self.closed.append(window)
         self.changes += 1
-        window.is_uncounted = any(map(is_deleted, late))
-        if late and not window.is_uncounted:
+        saved_up = [x for saved in window.saved_up for x in saved.values()]
+        window.is_uncounted = any(map(is_deleted, late + saved_up))
+        if (late or saved_up) and not window.is_uncounted:
             with self.signature.as_called():
+                for call, saved in zip(window.calls, window.saved_up, strict=False):
+                    call.counts = window.check.start(saved)
                 window.late_counts = start_each(late)
 
     def restart(self, call: Call) -> None:
@@ -232,6 +242,11 @@ class Watch:
         cost += _SECONDS_PER_ARRAY * (len(late) + len(saved))
         others = [j for j in range(len(inputs)) if j not in fed]
         self._checks.pop(True, None)
+        # A loss and a few metrics cost less to keep than to count between two steps.
+        rows = sorted(set(range(len(signature.floats))) - set(late))
+        rest = [signature.floats[row] for row in rows]
+        is_tiny = sum(signature.float_sizes[row] for row in rows) <= _TINY_BYTES
+        can_wait = is_tiny and set(rest).isdisjoint(fed.values())
         seconds = min(_AMORTIZED * cost, _LONGEST)
         self._links = Links(
             outputs=list(fed.values()),
@@ -241,5 +256,6 @@ class Watch:
             other_types=tuple(signature.types[j] for j in others),
             other_sizes=[signature.sizes[j] for j in others],
             late=late,
+            saved_up=rest if can_wait else (),
             seconds=seconds,
         )
