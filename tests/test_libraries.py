@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 import lastbit as lb
+from lastbit import testing
 from oracle import exact
 
 
@@ -153,6 +154,8 @@ def test_an_nnx_step_is_judged_on_the_state_that_it_changes(is_jitted):
     assert [(x.path, x.digits < 1) for x in report.outputs] == [("", True), (".model.first", True)]
     assert (report.value.tolist(), report.accurate.tolist()) == ([1, 1], [2, 2])
     assert model.first[...].tolist() == [1, 1]
+    with pytest.raises(AssertionError, match=r"result\.model\.first has 0"):
+        testing.assert_accurate(jit(step), model, 1e8)
     assert [x.path for x in lb.audit(jit(peek))(model, 1e8).outputs] == [""]
     slopes = lb.audit(nnx.grad(lambda model: peek(model, 0.1).sum()))(model)
     assert [x.path for x in slopes.outputs] == [".first", ".frozen"]

@@ -52,15 +52,15 @@ def _shortfall(output: Output, digits: float | None, max_ulps: float | None) -> 
     return None
 
 
-def _is_short(report: Report, meant: float, digits: float | None, max_ulps: float | None) -> bool:
-    """Whether the digits that a wrap or a narrowed argument leaves are too few."""
+def _is_unmeant(report: Report, digits: float | None, max_ulps: float | None) -> bool:
+    """Whether a wrap or a narrowed argument leaves too few digits."""
+    if (left := report._diagnosis.meant_digits) is None:
+        return False
+    if not left or (digits is None and max_ulps is None):
+        return True
     full = max((output._full_digits for output in report.outputs), default=math.inf)
-    needed = [digits, max_ulps and full - math.log10(2 * max_ulps)]
-    return (
-        not meant
-        or meant < max((d for d in needed if d is not None), default=math.inf)
-        or max_ulps == 0
-    )
+    is_far = max_ulps is not None and 10 ** (full - left) / 2 > max_ulps
+    return is_far or (digits is not None and left < digits)
 
 
 def _problems(report: Report, digits: float | None, max_ulps: float | None) -> list[str]:
@@ -69,17 +69,18 @@ def _problems(report: Report, digits: float | None, max_ulps: float | None) -> l
     pairs = [pair for pair in paired(report.value, report.accurate) if pair[1].dtype is not None]
     floats = [(a, e) for _, a, e in pairs if a.is_float]
     problems = [f"result{path} was changed by rounding." for path in report._differing]
-    if (meant := report._diagnosis.meant_digits) is not None and _is_short(
-        report, meant, digits, max_ulps
-    ):
+    if _is_unmeant(report, digits, max_ulps):
         problems.append(report._diagnosis.reason)
-    if not any(a.words[0].size for _, a, _ in pairs):
+    if not any(a.words[0].size for _, a, _ in pairs) and len(report.outputs) == len(floats):
         problems.append("The function returns no number, so there is nothing to check.")
-    for output, (a, e) in zip(report.outputs, floats, strict=True):
+    for output, (a, e) in zip(report.outputs, floats, strict=False):
         if output._reference_has_nan and np.isnan(e.terms()[0]).all():
             problems.append(f"result{output.path} is NaN even without rounding error.")
         elif shortfall := _shortfall(output, digits, max_ulps):
             errors = leaf_ulps(a, e)
             detail = describe(a, e, errors > 0, errors, "not correctly rounded")
             problems.append(f"result{output.path} {shortfall} {detail or ''}".rstrip())
+    for output in report.outputs[len(floats) :]:  # the state that an nnx step changes
+        if shortfall := _shortfall(output, digits, max_ulps):
+            problems.append(f"result{output.path} {shortfall}")
     return problems

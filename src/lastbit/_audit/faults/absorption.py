@@ -11,6 +11,7 @@ from lastbit._audit.blame.places import CASTS
 from lastbit._audit.blame.suspects import ADDITIONS
 from lastbit._audit.faults.inquiry import Inquiry
 from lastbit._engine.arrays import by_blocks
+from lastbit._engine.backward.summaries import ratio
 from lastbit._engine.dataflow import spread
 from lastbit._engine.kernels import Mode
 from lastbit._engine.replay import Replay
@@ -100,7 +101,7 @@ def _candidates(inquiry: Inquiry) -> Iterable[tuple[int, int, int, bool]]:
                         yield i, j, site, j in scaled
 
 
-def may_have_updates(inquiry: Inquiry) -> bool:
+def _may_have_updates(inquiry: Inquiry) -> bool:
     jaxpr = inquiry.case.places.subject.jaxpr
     given = {(aval.shape, aval.dtype) for aval in jaxpr.in_avals if has_float_dtype(aval)}
     return any((aval.shape, aval.dtype) in given for aval in jaxpr.out_avals)
@@ -172,7 +173,7 @@ def _is_compensated(inquiry: Inquiry, update: _Update) -> bool:
 
 def find(inquiry: Inquiry, sums: Collection[tuple[str, int]]) -> list[Finding]:
     """`sums` are the lines of long sums, where many small steps have added up to a large one."""
-    updates = _updates(inquiry) if may_have_updates(inquiry) else []
+    updates = _updates(inquiry) if _may_have_updates(inquiry) else []
     typical = max((u.typical for u in updates if not u.is_scaled), default=0.0)
 
     def line_of(update: _Update) -> tuple[str, int]:
@@ -204,7 +205,7 @@ def _finding(inquiry: Inquiry, updates: Sequence[_Update]) -> Finding:
     listed = ", ".join(names[:_MOST_NAMES])
     listed += f" and {len(names) - _MOST_NAMES} more" * (len(names) > _MOST_NAMES)
     node = inquiry.graph.nodes[worst.site]
-    relative = worst.absorbed / worst.state / node.runs
+    relative = ratio(worst.absorbed, worst.state) / node.runs
     detail = (
         f"{share:.0%} of the update to {listed} is absorbed: those elements come back as they "
         f"were. A step is about {relative:.0e} of the state, which is under half an ulp of "

@@ -1,7 +1,6 @@
 """Integers that wrap, where that changes a result."""
 
 import bisect
-import contextlib
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from lastbit._audit.faults.inquiry import Inquiry, Results, Unmeant
-from lastbit._audit.locations import locate
 from lastbit._engine.blocks import Node
 from lastbit._engine.integers import Unwrapping, Whole, is_integer, low_of, true_of
 from lastbit._engine.shards import to_host
@@ -85,8 +83,6 @@ def find(inquiry: Inquiry) -> Unmeant:
     suspects = inquiry.survey.suspects
     findings: list[Finding] = []
 
-    everything = _lanes(inquiry, suspects)
-
     def left(nodes: Sequence[Node]) -> float | None:
         return inquiry.digits_left(case.replay(_lanes(inquiry, nodes)), _CHANGE)
 
@@ -95,13 +91,14 @@ def find(inquiry: Inquiry) -> Unmeant:
         count = bisect.bisect_left(prefixes, True, key=lambda n: left(suspects[:n]) is not None)
         if not count:  # the run differs from the reference even with every wrap
             break
-        # The wrap may be harmless until a later site, or in the other rounds of a power.
-        line = locate(suspects[count - 1].site)
-        own = [node for node in suspects if locate(node.site).line == line.line]
+        line = suspects[count - 1].site.where()
+        own = [node for node in suspects if node.site.where() == line]
         findings.append(_finding(inquiry, suspects[count - 1], own, digits))
         suspects = [node for node in suspects if node not in own]
     findings = [replace(finding, share=1 / len(findings)) for finding in findings]
-    return Unmeant(findings, case.replay(everything) if findings else None)
+    return Unmeant(
+        findings, case.replay(_lanes(inquiry, inquiry.survey.suspects)) if findings else None
+    )
 
 
 def _finding(inquiry: Inquiry, node: Node, own: Sequence[Node], digits: float) -> Finding:
@@ -117,8 +114,7 @@ def _finding(inquiry: Inquiry, node: Node, own: Sequence[Node], digits: float) -
     meant = case.replay(_lanes(inquiry, own))
     advice, fixed = "Work with logarithms: no integer or float dtype holds this value.", None
     for wider in _wider_dtypes(dtype, is_integer_result=len(case.targets) < len(case.results)):
-        with contextlib.suppress(TypeError):
-            fixed = _digits_in(inquiry, case.replay(_lanes(inquiry, own, wider)), meant)
+        fixed = _digits_in(inquiry, case.replay(_lanes(inquiry, own, wider)), meant)
         if fixed is not None:
             advice = _advice(wider, name == "The power", site.name == "convert_element_type")
             break

@@ -82,7 +82,10 @@ class Listener:
         if lane.is_busy or self._is_off:
             return callee.run(*args, **kwargs)
         is_traced = _compat.is_tracing()
-        if not is_traced:
+        # After the call, this work hides behind the device's. A signal there would lose a donation.
+        latest = callee.history.latest[1]
+        looks_later = bool(latest and latest.is_watched and not latest.donated)
+        if not (is_traced or looks_later):
             lane.catch_up()
 
         signals.hold()
@@ -129,7 +132,7 @@ class Listener:
                 signals.release_soon()
             else:
                 signals.release()
-        if is_due and not (donates or is_traced):  # in case a harmless signal put the audit off
+        if (is_due or looks_later) and not (donates or is_traced):  # a signal may put an audit off
             lane.catch_up()
         return value
 

@@ -38,12 +38,12 @@ def _folded(group: Sequence[jax.Array]) -> jax.Array:
 @jax.jit
 def _count(groups: Sequence[Sequence[jax.Array]]) -> jax.Array:
     """A row for each group. A sum is several times as fast as a count, so it goes first."""
-    arrays = [_folded(group) if group[1:] else group[0] for group in groups]
-    is_clean = jnp.stack([jnp.isfinite(_wide(x).sum()) for x in arrays]).all()
+    sums = (functools.reduce(operator.add, map(_wide, group)).sum() for group in groups)
+    is_clean = jnp.stack(list(map(jnp.isfinite, sums))).all()
     return lax.cond(
         is_clean,
-        lambda: jnp.zeros((len(arrays), KINDS), jnp.uint32),
-        lambda: jnp.stack([_kinds(x) for x in arrays]),
+        lambda: jnp.zeros((len(groups), KINDS), jnp.uint32),
+        lambda: jnp.stack([_kinds(_folded(group) if group[1:] else group[0]) for group in groups]),
     )
 
 

@@ -22,7 +22,7 @@ from lastbit._cli.run.nonfinite import Check, start_each
 from lastbit._cli.run.signature import Call, Signature, types_of
 
 # A window lasts this many times as long as its copy and its last count are estimated to take.
-_AMORTIZED = 200
+_AMORTIZED = 400
 _SECONDS_PER_BYTE, _SECONDS_PER_ARRAY, _SECONDS_PER_WINDOW = 5e-10, 3e-5, 3e-4
 _LONGEST = 30.0  # seconds
 _MOST_CALLS = 1000
@@ -120,11 +120,9 @@ class Watch:
         """What the log needs of a call's inputs, safe from the call and from the script."""
         donated = self.signature.donated
         if not continues:
-            mutable = [i for i, x in enumerate(inputs) if isinstance(x, np.ndarray)]
-            return copied(inputs, {*donated, *mutable})
+            return copied(inputs, {*donated, *_mutable(inputs)})
         others = [inputs[i] for i in self._links.others]
-        mutable = [i for i, x in enumerate(others) if isinstance(x, np.ndarray)]
-        return copied(others, {*self._links.donated_others, *mutable})
+        return copied(others, {*self._links.donated_others, *_mutable(others)})
 
     def log(self, call: Call, outputs: list[Any], room: float) -> None:
         signature, links, window = self.signature, self._links, self.open
@@ -135,7 +133,8 @@ class Watch:
             call.counts = check.start(outputs)
         if window is None:
             window = self.open = Window(links, time.monotonic() + links.seconds, check)
-            self._hold(window, call.inputs or (), signature.sizes)
+            window.held = dict(zip(map(id, call.inputs or ()), signature.sizes, strict=False))
+            window.bytes = sum(window.held.values())
             window.most_bytes = min(room, window.bytes + max(window.bytes, _LOG_BYTES))
         else:
             self._hold(window, call.inputs or (), links.other_sizes)
@@ -259,3 +258,10 @@ class Watch:
             saved_up=rest if can_wait else (),
             seconds=seconds,
         )
+
+
+def _mutable(inputs: Sequence[Any]) -> list[int]:
+    """Most calls have none, and their few types are quicker to ask than their many arrays."""
+    if not any(issubclass(kind, np.ndarray) for kind in set(map(type, inputs))):
+        return []
+    return [i for i, x in enumerate(inputs) if isinstance(x, np.ndarray)]
