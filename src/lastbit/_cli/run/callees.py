@@ -38,6 +38,7 @@ class Callee:
     is_one_program = True  # whether all the calls with one signature run the same program
     is_driven = False  # whether a library made it, round the function that `identify` finds
     obstacle = ""  # why no call can be audited
+    may_donate = False
     _tree: Any = None  # of the last call's arguments
 
     def __init__(self, jitted: Any, fun: Any, origin: Origin | None) -> None:
@@ -47,6 +48,7 @@ class Callee:
         self._statics = tuple(nums or ()), tuple(names or ())
         self._donated = _compat.donated_arguments(jitted)
         self._kind: Hashable = (self._statics, self._donated)
+        self.may_donate = any(self._donated)
 
     def flatten(self, args: Args, kwargs: Kwargs) -> tuple[list[Any], Hashable]:
         """The inputs, and the rest of the call. Every call pays for this, so it is not `shape`."""
@@ -128,7 +130,7 @@ class Compiled(Callee):
         self, run: Callable[..., Any], source: Callee, shape: CallShape, jaxpr: Any
     ) -> None:
         self.run, self._source, self._shape, self._jaxpr = run, source, shape, jaxpr
-        self.origin, self.history = source.origin, History()
+        self.origin, self.history, self.may_donate = source.origin, History(), source.may_donate
         self._fun, self._statics, self._kind = run, ((), ()), None
 
     def donated(self, shape: CallShape) -> list[int]:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -82,10 +82,13 @@ class Listener:
         if lane.is_busy or self._is_off:
             return callee.run(*args, **kwargs)
         is_traced = _compat.is_tracing()
-        # After the call, this work hides behind the device's. A signal there would lose a donation.
+        run = functools.partial(callee.run, *args, **kwargs)
+        # Work after a call hides behind the device's. Only a donation needs any before it.
         latest = callee.history.latest[1]
-        looks_later = bool(latest and latest.is_watched and not latest.donated)
-        if not (is_traced or looks_later):
+        runs_first = bool(latest and latest.is_watched and not (callee.may_donate or is_traced))
+        if runs_first:
+            run = _done(run)
+        elif not is_traced:
             lane.catch_up()
 
         signals.hold()
@@ -102,14 +105,14 @@ class Listener:
             lane.is_busy = False
             signals.release()
         if prepared is None:
-            return callee.run(*args, **kwargs)
+            return run()
 
         signature, watch, call, is_due, changes = prepared
         donates = bool(signature.donated) and not is_traced
         try:
             if donates and signature.is_known:  # and so compiled: the signal will not wait long
                 signals.hold()
-            value = callee.run(*args, **kwargs)
+            value = run()
         except BaseException as error:
             if call.number:
                 signature.row.reason = f"the call raised {type(error).__name__}"
@@ -132,7 +135,7 @@ class Listener:
                 signals.release_soon()
             else:
                 signals.release()
-        if (is_due or looks_later) and not (donates or is_traced):  # a signal may put an audit off
+        if (is_due or runs_first) and not (donates or is_traced):  # a signal may put an audit off
             lane.catch_up()
         return value
 
@@ -260,6 +263,20 @@ class Listener:
         """Finish with the calls so far. Other processes do the same if it `is_together`."""
         for lane in list(self._lanes.values()):
             lane.finish(audits, is_together)
+
+
+def _done(run: Callable[[], Any]) -> Callable[[], Any]:
+    """Call `run` now. The function that is returned gives its result, or raises its error."""
+    try:
+        value = run()
+    except BaseException as error:
+        failure = error
+
+        def fail() -> Any:
+            raise failure
+
+        return fail
+    return lambda: value
 
 
 def _concrete(x: Any) -> Any:

@@ -7,11 +7,12 @@ are counted after every call, but a state that cannot lose a NaN is counted at t
 """
 
 import dataclasses
+import functools
 import operator
 import time
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -45,6 +46,22 @@ class Links:
     late: Sequence[int] = ()  # rows of the float outputs that are counted at the end of a window
     saved_up: Sequence[int] = ()  # the other float outputs, if they can wait for that end too
     seconds: float = 0.0  # of a window; 0 for one call each
+
+    @functools.cached_property
+    def among_inputs(self) -> Callable[[list[Any]], list[Any]]:
+        return _picker(self.inputs)
+
+    @functools.cached_property
+    def among_outputs(self) -> Callable[[list[Any]], list[Any]]:
+        return _picker(self.outputs)
+
+
+def _picker(indices: Sequence[int]) -> Callable[[list[Any]], list[Any]]:
+    """A state is usually one run of leaves, and a slice of hundreds is far quicker than a loop."""
+    first = indices[0] if indices else 0
+    if list(indices) == list(range(first, first + len(indices))):
+        return operator.itemgetter(slice(first, first + len(indices)))
+    return lambda values: [values[i] for i in indices]
 
 
 _NO_LINKS = Links()
@@ -97,7 +114,7 @@ class Watch:
         return any(not window.held.keys().isdisjoint(ids) for window in self.windows())
 
     def _is_linked(self, inputs: list[Any]) -> bool:
-        return all(map(operator.is_, map(inputs.__getitem__, self._links.inputs), self._carried))
+        return all(map(operator.is_, self._links.among_inputs(inputs), self._carried))
 
     def expects(self, inputs: list[Any]) -> bool:
         """Whether inputs in the right structure continue the window, and have the right types."""
@@ -146,7 +163,7 @@ class Watch:
             window.held.update(dict.fromkeys(map(id, saved.values()), 0))
         window.calls.append(call)
         self.changes += 1
-        self._carried = list(map(outputs.__getitem__, links.outputs))
+        self._carried = links.among_outputs(outputs)
         if not links.seconds or self._is_full(window):
             self.close()
         if not links.seconds:
