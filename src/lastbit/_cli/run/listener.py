@@ -82,7 +82,7 @@ class Listener:
         if lane.is_busy or self._is_off:
             return callee.run(*args, **kwargs)
         is_traced = _compat.is_tracing()
-        run = functools.partial(callee.run, *args, **kwargs)
+        run: Callable[[], Any] = functools.partial(callee.run, *args, **kwargs)
         # Work after a call hides behind the device's. Only a donation needs any before it.
         latest = callee.history.latest[1]
         runs_first = bool(latest and latest.is_watched and not (callee.may_donate or is_traced))
@@ -160,7 +160,7 @@ class Listener:
         number = self._tally.count(row) if row else 0
         if is_traced:
             inputs = list(map(_concrete, inputs))
-        is_disabled = jax.config.jax_disable_jit
+        is_disabled = jax.config.jax_disable_jit  # type: ignore[attr-defined]
         if is_disabled or (is_traced and any(x is None for x in inputs)):
             if row and self._is_due(signature):
                 row.reason = "jit is disabled" if is_disabled else _TRACED
