@@ -212,6 +212,7 @@ HEALTHY = {
     ),
     "a long product": (jnp.matmul, [f32(rng().normal(size=s)) for s in ((32, 65536), (65536, 32))]),
     "Adam's bias correction": (adam_update, [f32([0.3, -2]), np.int32(1)]),
+    "a rate to a high power": (lambda x, n: x * 0.999**n, [f32([0.3, -2]), np.int32(257)]),
     "large logits": (
         lambda x, w: jax.nn.softmax(x @ w),
         [(3 * rng().normal(size=s)).astype(bf16) for s in ((64, 32), (32, 10))],

@@ -110,6 +110,8 @@ class Lineup:
         suspect, kind, name = culprit.worst, culprit.kind, culprit.worst.site.name
         if kind == "accumulation" and suspect.run.error_after < self._long * self._case.unit:
             return None
+        if kind == "constant" and name == "pow" and suspect.error_after**2 < self._case.unit:
+            return None  # a rate is a parameter, and its power is that of a rate very near it
         if kind not in ("cancellation", "accumulation", "inaccurate primitive", "comparison"):
             return culprit
         upstream = [suspect.number, *self._flow.upstream(culprit.sites)]
