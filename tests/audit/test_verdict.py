@@ -229,6 +229,32 @@ def test_healthy_code_raises_no_alarm(name):
     assert report.verdict in ("accurate", "expected") and not report.findings
 
 
+def test_a_moment_of_a_gradient_that_vanishes_by_symmetry():
+    def moment(old, bias, scores):
+        slope = jax.grad(lambda b: jax.nn.softmax(scores + b)[:, 0].sum())(bias)
+        return 0.9 * old + 0.1 * slope
+
+    report = lb.audit(moment)(f32(1e-9), f32(0.3), f32(rng().normal(size=(12, 12))))
+    assert report.digits < 2 and report.verdict == "expected"
+
+
+def test_a_solver_whose_padding_starts_at_another_step():
+    def saved(x):
+        def halve(state):
+            x, steps, i = state
+            x = (x + 2 / x) / 2
+            return x, steps.at[i].set(x), i + 1
+
+        def goes_on(state):
+            return (jnp.abs(state[0] ** 2 - 2) > 1e-9) & (state[2] < 8)
+
+        return lax.while_loop(goes_on, halve, (x, jnp.full(10, jnp.inf), 0))[1]
+
+    report = lb.audit(saved)(f32(1))
+    assert np.isinf(report.value).sum() != np.isinf(report.accurate).sum()
+    assert report.verdict == "expected" and "tolerance" in str(report)
+
+
 def test_a_difference_that_has_another_form_is_a_fault_however_conditioned():
     report = lb.audit(lambda a, b: a * a - b * b)(f32(1.0001), f32(1.0003))
     assert report.verdict == "faulty" and "(a - b) * (a + b)" in report.findings[0].advice

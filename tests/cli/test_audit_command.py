@@ -248,3 +248,11 @@ def test_a_damaged_safetensors_file(audit, kept):
     Path("x.safetensors").write_bytes(safetensors.numpy.save({"x": np.ones(4)})[:kept])
     status, _, err = audit("model.py:total x.safetensors")
     assert status == 2 and err.count("\n") == 1 and "x.safetensors is truncated or damaged" in err
+
+
+def test_a_file_of_weights_is_one_argument_and_a_nan_fails_the_threshold(lastbit, tmp_path):
+    (tmp_path / "model.py").write_text("def root(params, x): return (params['a.w'] * x) ** 0.5")
+    safetensors.numpy.save_file({"a.w": np.float32([4, -1])}, "weights.safetensors")
+    np.save("x.npy", np.float32(1))
+    status, out, err = lastbit("audit model.py:root weights.safetensors x.npy --min-digits 1")
+    assert status == 1 and "the result has a NaN" in out and "makes a NaN" in err

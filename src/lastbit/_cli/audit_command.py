@@ -49,7 +49,10 @@ def audit_file(
         shown.extend(terminal.repairs(commands))
     shown.show(sys.stdout)
     files.save(json=result.to_json, html=result.to_html)
-    misses = [shortfall(label, report._fewest_digits, min_digits) for label, report in reports]
+    misses = [
+        shortfall(label, report._fewest_digits, min_digits, report._hidden_fault)
+        for label, report in reports
+    ]
     for miss in filter(None, misses):
         print(miss, file=sys.stderr)
     return int(any(misses))

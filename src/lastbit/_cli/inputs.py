@@ -69,16 +69,32 @@ def _needs_x64(array: np.ndarray, floats_too: bool) -> bool:
 
 def _load_arguments(fun: Callable[..., Any], paths: Sequence[str], dtype: np.dtype | None) -> Call:
     """The arrays of the files, as `(args, kwargs)`. Unnamed ones fill the parameters left over."""
-    unnamed: list[np.ndarray] = []
+    unnamed: list[Any] = []
     named: dict[str, Any] = {}
     for path in paths:
-        for name, stored in _read(path):
-            array = _convert(stored, f"{path}[{name!r}]" if name else path, dtype)
+        arrays = {
+            name: _convert(stored, f"{path}[{name!r}]" if name else path, dtype)
+            for name, stored in _read(path)
+        }
+        if path.endswith(".safetensors") and not any(_is_argument(fun, name) for name in arrays):
+            unnamed.append(arrays)  # a model's weights, as its own loader gives them
+            continue
+        for name, array in arrays.items():
             if name is None or _position(name) >= 0:
                 unnamed.append(array)
             elif not _insert(named, name.split("/"), array):
                 raise InputError(f"{path} gives {name!r} a second time.")
     return _bind(fun, unnamed, named)
+
+
+def _is_argument(fun: Callable[..., Any], name: str | None) -> bool:
+    if name is None or _position(name) >= 0:
+        return True
+    try:
+        inspect.signature(fun).bind_partial(**{name.partition("/")[0]: None})
+    except (TypeError, ValueError):
+        return False
+    return True
 
 
 def _insert(tree: Any, keys: Sequence[str], array: np.ndarray) -> bool:
@@ -180,7 +196,7 @@ def _from_raw_bytes(array: np.ndarray, label: str, dtype: np.dtype | None) -> np
     raise InputError(f"{label} holds {size}-byte values whose dtype NumPy did not save. {advice}")
 
 
-def _bind(fun: Callable[..., Any], unnamed: list[np.ndarray], named: dict[str, Any]) -> Call:
+def _bind(fun: Callable[..., Any], unnamed: list[Any], named: dict[str, Any]) -> Call:
     try:
         signature = inspect.signature(fun)
     except ValueError:  # some builtins have no signature

@@ -61,7 +61,7 @@ def headline(report: ReportData) -> str:
         return f"{what}. {verdict}"
     where = f" (result{worst.path})" if len(report.outputs) > 1 else ""
     digits = f"{worst.digits:.1f} of {worst._full_digits:.1f} digits"
-    if report._diagnosis.makes_nan and worst.digits:
+    if report.verdict == "faulty" and any(x._reference_has_nan for x in report.outputs):
         return f": the result has a NaN. {verdict}"
     if (meant := report._diagnosis.meant_digits) is not None:
         return f": {meant:.1f} digits correct, for what the function was given. {verdict}"
@@ -109,6 +109,8 @@ def needs_repair(report: ReportData, is_wanted: bool = False) -> bool:
     """Whether a call that `repair` can take loses digits needlessly, or some that are wanted."""
     possible = report.trusted and all(output._words == 1 for output in report.outputs)
     is_lost = report._differing or any(x._digits_lost >= 0.5 for x in report.outputs)
+    if any(math.isnan(finding.digits_before) for finding in report.findings[:1]):
+        is_lost = any(math.isinf(output.max_abs_error) for output in report.outputs)
     is_rounding = report._diagnosis.meant_digits is None and (
         is_lost or not report._diagnosis.reason or report.verdict == "expected"
     )

@@ -124,6 +124,15 @@ class ReportData:
         return min([math.inf if meant is None else meant, *(x.digits for x in self.outputs)])
 
     @property
+    def _hidden_fault(self) -> str:
+        """Why `_fewest_digits` is below every output's digits, if that is for a NaN or a wrap."""
+        diagnosis = self._diagnosis
+        if diagnosis.meant_digits is not None:
+            return diagnosis.reason
+        is_hidden = diagnosis.makes_nan and all(output.digits for output in self.outputs)
+        return "The function makes a NaN." * is_hidden
+
+    @property
     def digits(self) -> float:
         """Correct decimal digits of the leaf that lost the most; inf with no float leaf.
 

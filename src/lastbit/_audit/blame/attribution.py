@@ -18,7 +18,9 @@ from lastbit._engine.backward.slopes import SATURATED
 from lastbit._engine.backward.summaries import ratio, summary_of
 from lastbit._engine.backward.tape import SEEN_STEPS, Recorder
 from lastbit._engine.deadline import Deadline
+from lastbit._engine.origins import is_finite
 from lastbit._engine.shadow import Shadow
+from lastbit._engine.shards import to_host
 from lastbit._engine.subject import Subject
 from lastbit._engine.values import (
     Pair,
@@ -93,6 +95,7 @@ class Attribution:
     decided: Gap
     growths: list[Growth]
     histories: Mapping[Any, Any]
+    pads_elsewhere: bool = False  # its only wrong infinities are where decisions put constants
     chaos: Growth | None = None
     level: float = 0.0
     sensitivity: float = 0.0
@@ -172,7 +175,24 @@ def gaps_of(case: Case, run: ShadowRun) -> Attribution:
         case.gap([list(map(lane, words)) for words in results]) for lane in (program_of, exact_of)
     )
     growths = (growth_of(*pair, case.unit) for pair in histories.items())
-    return Attribution(case.gap(compiled), traced, decided, list(filter(None, growths)), histories)
+    found = Attribution(case.gap(compiled), traced, decided, list(filter(None, growths)), histories)
+    found.pads_elsewhere = case.is_broken and all(
+        _is_padded(case, i, results[i]) for i in case.weights
+    )
+    return found
+
+
+@anywhere
+def _has_nan(xp: Any, x: Any) -> Any:
+    return xp.isnan(x).any()
+
+
+def _is_padded(case: Case, leaf: int, words: Sequence[Any]) -> bool:
+    """With the program's own decisions, the true run has infinities in the same places."""
+    value = case.targets[leaf].leaf.value[0]
+    is_wrong = any(type(x) is Pair and summary_of(None, x).wrong for x in words)
+    is_infinite = not is_finite(value) and not to_host(_has_nan(value))
+    return is_infinite and not is_wrong and not is_finite(program_of(words[0]))
 
 
 def _seeds(case: Case, outputs: Sequence[Any], found: Attribution) -> list[Any]:

@@ -77,6 +77,8 @@ class Judge:
         """The culprits; or else the reason, if it is not the ordinary one."""
         case, found, lineup = self._case, self._found, self._lineup
         if case.is_broken:
+            if case.solvers and found.pads_elsewhere:
+                return (), reasons.tolerance(case.solvers[-1].node)
             return self._for_a_nan(), ""
         if self._short < SHORT:
             return (self._flips(), "") if self._has_flips else ((), "")
@@ -112,13 +114,19 @@ class Judge:
         return ((), reasons.state(case.dtype)) if passing else (self._unexplained(), "")
 
     def _is_residual(self, losses: Sequence[Culprit]) -> bool:
-        """Whether the true result is zero, and only the difference that gives it loses digits."""
-        if not losses or not self._target or self._target.scale > self._target.leaf.noise:
+        """Whether only a difference that is truly zero loses digits.
+
+        It must be the result, or else a gradient that vanishes by symmetry, as a key's bias has.
+        """
+        if not losses or not self._target:
             return False
-        results = [(culprit, culprit.worst.result) for culprit in losses]
+        is_zero = self._target.scale <= self._target.leaf.noise
         return all(
-            c.kind == "cancellation" and not c.is_firm and abs(x.accurate) <= 1e-6 * abs(x.value)
-            for c, x in results
+            c.kind == "cancellation"
+            and not c.is_firm
+            and (is_zero or c.worst.site.is_backward)
+            and abs(c.worst.result.accurate) <= 1e-6 * abs(c.worst.result.value)
+            for c in losses
         )
 
     def _unexplained(self) -> Sequence[Culprit]:

@@ -93,7 +93,9 @@ def _report(
 
 def _misses(tally: Tally, min_digits: float) -> list[str]:
     rows = tally.rows
-    misses = [shortfall(str(row.origin), row.fewest_digits, min_digits) for row in rows]
+    misses = [
+        shortfall(str(row.origin), row.fewest_digits, min_digits, row.hidden_fault) for row in rows
+    ]
     misses += [
         printable(f"lastbit: {row.origin} returned a NaN at {calls}, which was not audited.")
         for row in rows

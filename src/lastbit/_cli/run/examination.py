@@ -157,6 +157,8 @@ def _role(report: Report, has_arrived: bool, has_nan: bool, is_first: bool) -> R
     # A first call's arguments may be meant to hold them, as missing data and masks do.
     if has_arrived and sum(("input" in kinds, has_nan, not is_first)) >= 2:
         return Role.RECEIVED
+    if report.verdict == "expected":  # a solver's padding may start at another step
+        return None
     is_wrong = any(np.isinf(output.max_abs_error) for output in report.outputs)
     return Role.MADE if is_wrong or (report.verdict == "unknown" and not is_first) else None
 

@@ -47,6 +47,7 @@ class Row:
     unaudited_nan: str = ""  # the call that returned a new NaN and had no audit
     warning: str = ""  # from any call, not only the worst
     fewest_digits: float = float("inf")
+    hidden_fault: str = ""  # of the call that had those
     notes: dict[str, None] = field(default_factory=dict)
     excuses: dict[str, None] = field(default_factory=dict)  # of the verdict "expected"
     reason: str = ""  # why a call that was due an audit had none
@@ -60,7 +61,8 @@ class Row:
             for note in remarks(report)[: max(0, _MOST_NOTES - len(self.notes))]:
                 self.note(note)
         self.warning = self.warning or phrases.warning(report)
-        self.fewest_digits = min(self.fewest_digits, report._fewest_digits)
+        if report._fewest_digits < self.fewest_digits:
+            self.fewest_digits, self.hidden_fault = report._fewest_digits, report._hidden_fault
         self.worst = max(self.worst or audited, audited, key=_severity)
         if audited.role:
             firsts: dict[object, Audited] = {}
