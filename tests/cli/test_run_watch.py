@@ -68,9 +68,12 @@ def test_a_nan_that_arrives_names_its_argument(turns):
 
 
 @pytest.mark.slow
-def test_a_changing_mask_raises_no_alarm(turns):
-    entry = turns[1]["only_masked"]
-    assert entry["report"].verdict == "accurate" and entry["audited"] <= 5
+@pytest.mark.parametrize(
+    ("name", "verdict"), [("only_masked", "accurate"), ("saves_steps", "expected")]
+)
+def test_a_mask_or_padding_raises_no_alarm(turns, name, verdict):
+    entry = turns[1][name]
+    assert entry["report"].verdict == verdict and entry["audited"] <= 5
     assert not any("turned" in note for note in entry["notes"])
 
 

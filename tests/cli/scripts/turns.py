@@ -68,6 +68,24 @@ for i in range(1, 61):
 
 
 @jax.jit
+def saves_steps(start):
+    """The reference stops at another step, so its padding starts elsewhere."""
+
+    def improve(state):
+        x, steps, i = state
+        x = (x + 2 / x) / 2
+        return x, steps.at[i].set(x), i + 1
+
+    def goes_on(state):
+        return (jnp.abs(state[0] ** 2 - 2) > 1e-9) & (state[2] < 8)
+
+    return jax.lax.while_loop(goes_on, improve, (start, jnp.full(10, jnp.inf), 0))[1]
+
+
+saves_steps(jnp.float32(1))
+
+
+@jax.jit
 def slope(w):
     return jnp.arccos(w)
 
