@@ -7,6 +7,14 @@ import pytest
 from cli.commands import SCRIPTS, entries, lastbit_run
 
 
+@pytest.fixture(autouse=True)
+def interruptible():
+    """A shell's background job ignores Ctrl-C, and so would the scripts that it starts."""
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, earlier)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("args", [[], ["with a handler"]])
 def test_the_script_gets_its_signals_and_the_reports_are_saved(args, tmp_path):
