@@ -30,6 +30,14 @@ def copied(values: Sequence[Any], indices: Iterable[int]) -> list[Any]:
     return values
 
 
+def frozen(values: list[Any]) -> list[Any]:
+    """`values`, with a copy of each NumPy array, which the script may change in place."""
+    # Most calls have none, and their few types are quicker to ask than their many arrays.
+    if not any(issubclass(kind, np.ndarray) for kind in set(map(type, values))):
+        return values
+    return [x.copy() if isinstance(x, np.ndarray) else x for x in values]
+
+
 def is_deleted(x: Any) -> bool:
     return isinstance(x, jax.Array) and x.is_deleted()
 

@@ -14,7 +14,7 @@ from lastbit._audit import memory
 from lastbit._cli.errors import describe
 from lastbit._cli.options import Limits, Schedule
 from lastbit._cli.run.callees import Args, Callee, Compiled, Kwargs, Loop, Pmapped, loop_origin
-from lastbit._cli.run.copies import spare_bytes
+from lastbit._cli.run.copies import frozen, spare_bytes
 from lastbit._cli.run.examination import Examiner
 from lastbit._cli.run.lane import Lane
 from lastbit._cli.run.ownership import Origin, traced_origin
@@ -224,6 +224,7 @@ class Listener:
         kwargs: Kwargs,
     ) -> None:
         signature, callee = watch.signature, call.callee
+        call.inputs = call.inputs and frozen(call.inputs)  # the device is busy by now
         is_known = signature.is_known
         outputs = signature.outputs_of(value) if is_known else jax.tree.leaves(value)
         if is_traced:

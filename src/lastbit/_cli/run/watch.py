@@ -134,12 +134,10 @@ class Watch:
         return False
 
     def kept(self, inputs: list[Any], continues: bool) -> list[Any]:
-        """What the log needs of a call's inputs, safe from the call and from the script."""
-        donated = self.signature.donated
+        """What the log needs of a call's inputs, safe from its donation."""
         if not continues:
-            return copied(inputs, {*donated, *_mutable(inputs)})
-        others = [inputs[i] for i in self._links.others]
-        return copied(others, {*self._links.donated_others, *_mutable(others)})
+            return copied(inputs, self.signature.donated)
+        return copied([inputs[i] for i in self._links.others], self._links.donated_others)
 
     def log(self, call: Call, outputs: list[Any], room: float) -> None:
         signature, links, window = self.signature, self._links, self.open
@@ -275,10 +273,3 @@ class Watch:
             saved_up=rest if can_wait else (),
             seconds=seconds,
         )
-
-
-def _mutable(inputs: Sequence[Any]) -> list[int]:
-    """Most calls have none, and their few types are quicker to ask than their many arrays."""
-    if not any(issubclass(kind, np.ndarray) for kind in set(map(type, inputs))):
-        return []
-    return [i for i, x in enumerate(inputs) if isinstance(x, np.ndarray)]
