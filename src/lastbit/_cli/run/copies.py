@@ -15,13 +15,11 @@ def _copy(arrays: list[jax.Array]) -> list[jax.Array]:
 
 
 def copied(values: Sequence[Any], indices: Iterable[int]) -> list[Any]:
-    """`values`, with a copy of each array that is at one of the indices. It does not wait."""
+    """`values`, with a copy of each JAX array at one of the indices. It does not wait."""
     values = list(values)
     groups: dict[Any, list[int]] = {}  # one jit would move arrays to the devices of the others
     for i in indices:
-        if isinstance(x := values[i], np.ndarray):
-            values[i] = x.copy()
-        elif isinstance(x, jax.Array):
+        if isinstance(x := values[i], jax.Array):
             groups.setdefault((x.sharding, x.committed), []).append(i)
     for group in groups.values():
         with jax.debug_nans(False), jax.debug_infs(False):
