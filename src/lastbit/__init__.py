@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from lastbit import testing as testing
     from lastbit._audit.audit import audit as audit
+    from lastbit._audit.domain.between import between as between
     from lastbit._audit.report import Report as Report
     from lastbit._audit.sweep import sweep as sweep
     from lastbit._compare.compare import compare as compare
@@ -46,6 +47,7 @@ _MODULES = {
     "TargetNotReachedError": "_tuning.plan",
     "UnsupportedPrimitiveError": "_interpreter.errors",
     "audit": "_audit.audit",
+    "between": "_audit.domain.between",
     "cast": "_transforms.cast",
     "compare": "_compare.compare",
     "doubledouble": "_transforms.doubledouble",

@@ -9,13 +9,18 @@ from typing import Any, ParamSpec
 
 from lastbit._audit import memory
 from lastbit._audit.calls import caller_for, require_concrete, title_of
-from lastbit._audit.paths import Labelled, argument_names, by_parameter, marked_names, markers
+from lastbit._audit.domain.batch import Ranged
+from lastbit._audit.domain.between import RangedCall, has_range
+from lastbit._audit.domain.search import Search
+from lastbit._audit.domain.survey import surveyed
+from lastbit._render.progress import progress
+from lastbit._audit.paths import Labelled
 from lastbit._audit.program import Options
 from lastbit._audit.report import Report
-from lastbit._audit.state import ObjectShape, split_call
+from lastbit._audit.state import ObjectShape, names_of, split_call
 from lastbit._engine.deadline import Deadline
 from lastbit._engine.shards import spans_processes
-from lastbit._interpreter.arguments import ArgumentSplitter, CallShape
+from lastbit._interpreter.arguments import ArgumentSplitter
 from lastbit._reference.metrics import metric_of, require_picker
 
 P = ParamSpec("P")
@@ -45,6 +50,9 @@ def audit(
     The floats that `fun` changes in a flax nnx argument are judged too, unless `metric` or
     `outputs` is given. The argument itself stays as it is.
 
+    If an argument is a `lastbit.between`, the report is that of the worst input that a search
+    finds, which is `report.args`. Each element is then judged by its own size.
+
     Args:
         fun: a function that `jax.jit` accepts.
         metric: "kl", "top1", "rms", or a function of `(value, reference)` that returns a
@@ -69,8 +77,7 @@ def audit(
     picker = outputs or (_returned if metric else None)
     title = title_of(fun)
 
-    @functools.wraps(fun, updated=())
-    def audited(*args: P.args, **kwargs: P.kwargs) -> Report:
+    def at(options: Options, seconds: float | None, args: Any, kwargs: dict[str, Any]) -> Report:
         shape, inputs = split_call(fun, statics, args, kwargs)
         require_concrete(inputs)
         deadline = Deadline(seconds, is_shared=any(map(spans_processes, inputs)))
@@ -81,6 +88,22 @@ def audit(
         value, accurate = _returned(report.value), _returned(report.accurate)
         local = report._local and (_returned(report._local[0]), _returned(report._local[1]))
         return replace(report, value=value, accurate=accurate, _local=local, args=args)
+
+    @functools.wraps(fun, updated=())
+    def audited(*args: P.args, **kwargs: P.kwargs) -> Report:
+        if not has_range((args, kwargs)):
+            return at(options, seconds, args, kwargs)
+        half = seconds and seconds / 2  # and the rest is for the report
+        with progress(title) as step:
+            step("searching the range", 0.1)
+            search = Search(Ranged(fun, RangedCall(args, kwargs), statics, outputs), Deadline(half))
+            search.batch.single.require_memory(max_bytes)
+            errors = search.run()
+
+        def at_point(is_at_a_root: bool, *call: Any) -> Report:
+            return at(replace(options, elementwise=True, is_at_a_root=is_at_a_root), half, *call)
+
+        return surveyed(search, errors, at_point)
 
     return audited
 
@@ -99,9 +122,3 @@ def _listed(option: Any) -> Any:
 
 def _returned(result: Any) -> Any:
     return result.parts[0] if isinstance(result, Labelled) else result
-
-
-def names_of(fun: Callable[..., Any], shape: CallShape, count: int) -> list[str]:
-    if isinstance(shape, ObjectShape):
-        return marked_names(by_parameter(fun, *shape.merge(markers(count))), count)
-    return argument_names(fun, shape)

@@ -64,6 +64,7 @@ class Options:
     blame: bool = True
     max_bytes: float | None = None
     metric: Metric | None = None
+    is_at_a_root: bool = False  # whether a search found that conditioning explains the error
 
 
 def is_multiword(x: Any) -> bool:
@@ -89,7 +90,7 @@ class Program:
             jaxpr = _returning_words(jaxpr, jax.tree.structure(leaves))
         memory.prepare()
         self.subject = Subject(jaxpr)
-        self._reference = ReferenceProgram(self.subject, self.results)
+        self.reference = ReferenceProgram(self.subject, self.results)
         self._bytes_per_word = memory.bytes_per_word(self.subject.jaxpr.jaxpr)
         self._limits = limits_of(self.subject.jaxpr.jaxpr)
         sites = sites_of(jaxpr.jaxpr)
@@ -99,7 +100,7 @@ class Program:
 
     def require_memory(self, max_bytes: float | None) -> None:
         needed, limit = (
-            self._bytes_per_word * self._reference.least_words,
+            self._bytes_per_word * self.reference.least_words,
             memory.limit_of(max_bytes),
         )
         if needed > limit:
@@ -111,21 +112,21 @@ class Program:
     def references(self, inputs: Sequence[Any]) -> list[list[Any]]:
         """For each result, the reference of each of its words."""
         with self._lock:
-            return settled(self._reference, self.subject.arrays(inputs), False).references
+            return settled(self.reference, self.subject.arrays(inputs), False).references
 
     def unchecked(self, inputs: Sequence[Any], words: int, deadline: Deadline) -> Any:
         """The references in so many words, with no check. None if the program needs other words."""
-        if words != self._reference.least_words or self._reference.lasting_doubt:
+        if words != self.reference.least_words or self.reference.lasting_doubt:
             return None
         with self._lock, wide_context():
             self.subject.graph.spread_like(arrays := self.subject.traced_arrays(inputs))
-            return self._reference.run(Replay.reference(words), Call(arrays, deadline=deadline))
+            return self.reference.run(Replay.reference(words), Call(arrays, deadline=deadline))
 
     def _measure(
         self, call: Call, words: list[list[Any]], options: Options, truth: Truth | None
     ) -> Measured:
         """`words` are those of each result."""
-        reference, graph, shadow, known = self._reference, self.subject.graph, None, None
+        reference, graph, shadow, known = self.reference, self.subject.graph, None, None
         graph.spread_like(call.arrays)
         # Where no float decides anything, the shadow run's true half is the reference.
         is_in_parts = reference.is_huge and len(words) > 1
@@ -139,7 +140,7 @@ class Program:
             others = (i for i in range(len(words)) if i not in targets)
             differing = [i for i in others if not identical(words[i][0], truth.references[i][0])]
             return Measured(
-                call.arrays, truth, targets, differing, options.metric, shadow, call.long_loops
+                call.arrays, truth, targets, differing, options.metric, shadow, call.long_loops, options.is_at_a_root
             )
 
         if truth:
@@ -212,7 +213,7 @@ class Program:
             except OutOfTime:
                 return _with_local_copy(report), None
             truth = measured.truth
-            opaque = dict.fromkeys(not_looked_into(node.site) for node in self._reference.opaque)
+            opaque = dict.fromkeys(not_looked_into(node.site) for node in self.reference.opaque)
             limits = (*filter(None, [truth.loose]), *opaque, *self._limits)
             fields: dict[str, Any] = {"limits": limits + _BASIS * truth.basis_is_arbitrary}
             if metric := options.metric:
@@ -238,7 +239,7 @@ class Program:
                 call.deadline,
                 lambda doing, done: step(f"{digits}; {doing}", done),
             )
-        if self._reference.is_huge:
+        if self.reference.is_huge:
             memory.release()
         accurate = jax.tree.unflatten(tree, list(map(rounded_like, results, truth.references)))
         accurate = jax.tree.map(placed_like, accurate, value)

@@ -9,7 +9,7 @@ import numpy as np
 
 from lastbit import _compat
 from lastbit._audit.passage import moved
-from lastbit._audit.paths import Labelled, by_parameter, leaves_by_path
+from lastbit._audit.paths import Labelled, argument_names, by_parameter, leaves_by_path, marked_names, markers
 from lastbit._interpreter.arguments import ArgumentSplitter, CallShape, loaded_nnx
 from lastbit._interpreter.arithmetic import has_float_dtype
 
@@ -56,6 +56,13 @@ def split_call(
     leaves, tree = jax.tree.flatten(state)
     others = [x for x in inputs if not isinstance(x, kinds)]
     return ObjectShape(shape.tree, shape.statics, places, graph, tree), leaves + others
+
+
+def names_of(fun: Callable[..., Any], shape: CallShape, count: int) -> list[str]:
+    """Those of the call's flat inputs."""
+    if isinstance(shape, ObjectShape):
+        return marked_names(by_parameter(fun, *shape.merge(markers(count))), count)
+    return argument_names(fun, shape)
 
 
 def beside(returned: Any, arguments: Labelled, unchanged: Sequence[Any] = ()) -> Labelled:

@@ -10,6 +10,10 @@ import jax
 
 from lastbit._audit import memory
 from lastbit._audit.audit import require_number, statics_of
+from lastbit._audit.domain.batch import Ranged
+from lastbit._audit.domain.between import RangedCall, has_range
+from lastbit._audit.domain.search import Search
+from lastbit._compare.ranges import compared_over
 from lastbit._audit.locations import sources_of
 from lastbit._audit.program import Options
 from lastbit._compare.comparison import Comparison
@@ -44,6 +48,7 @@ def compare(
 
     If the references of two functions agree, their difference is rounding. If they do not, the
     mathematics differs. The `Comparison` also says where the sides part. It needs no tolerance.
+    With a `lastbit.between` for an argument, it is that of the input where they are farthest apart.
 
     Args:
         first: a function that `jax.jit` accepts.
@@ -75,7 +80,7 @@ def compare(
     request = Request(Options(False, True, max_bytes, metric_of(metric)), outputs, statics)
     recording = None if callable(second) else Recording.of(second)
 
-    def compared(*args: P.args, **kwargs: P.kwargs) -> Comparison:
+    def at(seconds: float | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Comparison:
         is_shared = any(map(spans_processes, jax.tree.leaves((args, kwargs))))
         deadline = Deadline(seconds, is_shared)
         rows = zip(funs, jits, strict=False)
@@ -102,6 +107,15 @@ def compare(
         for audit in audits if deadline.is_set else ():  # while there is time
             audit()
         return Comparison(outcome, audits)
+
+    def compared(*args: P.args, **kwargs: P.kwargs) -> Comparison:
+        if not has_range((args, kwargs)):
+            return at(seconds, args, kwargs)
+        if recording:
+            raise TypeError("A recording holds the results for one input, so it takes no range.")
+        call, half = RangedCall(args, kwargs), seconds and seconds / 2
+        searches = [Search(Ranged(fun, call, statics, outputs)) for fun in funs]
+        return compared_over(searches, jits, Deadline(half), functools.partial(at, half))
 
     return compared
 

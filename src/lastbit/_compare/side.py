@@ -11,7 +11,7 @@ import numpy as np
 
 from lastbit import _compat
 from lastbit._audit import memory
-from lastbit._audit.audit import names_of
+from lastbit._audit.state import names_of
 from lastbit._audit.blame.places import Places
 from lastbit._audit.calls import caller_for, title_of
 from lastbit._audit.locations import locate

@@ -10,6 +10,7 @@ import jinja2
 from markupsafe import Markup
 
 from lastbit._render import excerpts, layers, phrases
+from lastbit._render import ranges as range_words
 from lastbit._render.timeline import Timeline
 from lastbit._text import printable
 
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
     from lastbit._report.comparison import ComparisonData
     from lastbit._report.report import ReportData
 
-_MOST_LOOPS, _MOST_SCOPES = 4, 150
+_MOST_LOOPS, _MOST_RANGES, _MOST_SCOPES = 4, 8, 150
 
 
 def document(title: str, parts: Sequence[Markup], kind: str = "audit") -> str:
@@ -91,6 +92,11 @@ def section(report: ReportData, name: str | None = None) -> Markup:
         hidden_loops=len(loops[_MOST_LOOPS:]),
         ranges=ranges,
         hidden_tensors=hidden_tensors,
+        search=range_words.summary(diagnosis.survey),
+        domain=[
+            range_words.plot(x, (x.typical, "blue"), (x.fewest, "red"))
+            for x in (diagnosis.survey.arguments[:_MOST_RANGES] if diagnosis.survey else ())
+        ],
         heat=charts.heat,
         phrases=phrases,
         excerpts=excerpts,

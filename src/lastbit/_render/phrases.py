@@ -126,6 +126,8 @@ def repair_call(report: ReportData) -> str:
     # A plan is made under an emulation, and then applied without it.
     device = re.search(_EMULATION, report._name)
     fun = _expression(re.sub(_EMULATION, r"\1", report._name))
+    if report._diagnosis.survey and not device:
+        return f"better = lastbit.rewrite({fun})(*args), or plan = lastbit.repair({fun})(*args)"
     judged = f"lastbit.emulate({fun}, {device[2]})" if device else fun
     return f"plan = lastbit.repair({judged})(*args); fixed = plan.apply({fun})"
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from rich.cells import cell_len
 
-from lastbit._render import phrases
+from lastbit._render import phrases, ranges
 from lastbit._render.excerpts import SourceLine, Sources, excerpt
 from lastbit._render.styled import Styled
 from lastbit._render.tables import table
@@ -70,6 +70,7 @@ def findings(report: ReportData, name: str) -> Styled:
     for line in (
         *wrapped(phrases.reason(report)),
         *wrapped(phrases.metric(report)),
+        *wrapped(ranges.summary(report._diagnosis.survey)),
     ):
         out.add(line)
     for rank, finding in enumerate(report.findings, 1):

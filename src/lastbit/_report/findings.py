@@ -138,6 +138,32 @@ class Loop:
 
 
 @dataclass(frozen=True)
+class Profile:
+    """An argument that is a range, and the digits over it. Those of an empty bin are NaN."""
+
+    name: str
+    low: float
+    high: float
+    dtype: str
+    shape: tuple[int, ...]
+    worst: tuple[float, ...]  # its first elements, at the reported input
+    edges: tuple[float, ...] = ()  # of the bins, which are those of its first element
+    fewest: tuple[float, ...] = ()
+    typical: tuple[float, ...] = ()
+
+
+@dataclass(frozen=True)
+class Survey:
+    """The search of a call's ranges."""
+
+    arguments: tuple[Profile, ...]
+    points: int
+    is_complete: bool
+    is_cut: bool  # by the time limit
+    lossy: float  # the share of the random points that lose a digit
+
+
+@dataclass(frozen=True)
 class Diagnosis:
     """Everything but the outputs' errors. The scopes are in the order in which they ran."""
 
@@ -160,6 +186,7 @@ class Diagnosis:
     notes: tuple[str, ...] = ()  # on what is no fault, but may surprise
     meant_digits: float | None = None  # those that a wrap or a narrowed argument leaves
     makes_nan: bool = False  # whether a result has a NaN that came with no argument
+    survey: Survey | None = None
 
 
 @dataclass(frozen=True)

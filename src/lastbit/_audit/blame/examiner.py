@@ -49,6 +49,7 @@ class Measured:
     metric: Metric | None
     shadow: ShadowRun | None
     long_loops: LongLoops
+    is_at_a_root: bool = False
 
 
 class Examiner:
@@ -136,7 +137,8 @@ class Examiner:
                 fields |= budget_of(case.places, found, case.dtype)
                 fields["notes"] += _eager_note(case, eager, run, found)
                 step("weighing the suspects", 0.8)
-                fields |= Judge(case, found, measured.truth, bool(measured.differing)).fields()
+                has_flips = bool(measured.differing)
+                fields |= Judge(case, found, measured.truth, has_flips, measured.is_at_a_root).fields()
         except OutOfTime:
             if any(t.output._has_lost_digits for t in targets) or measured.differing:
                 fields |= {"verdict": "unknown", "reason": reasons.OUT_OF_TIME}

@@ -11,6 +11,7 @@ from lastbit._audit.blame.attribution import Attribution, Case, follow_decision
 from lastbit._audit.blame.conditioning import input_gap
 from lastbit._audit.blame.culprits import Culprit, Lineup
 from lastbit._audit.blame.explanation import findings_of
+from lastbit._audit.blame.formulas import formulas_for
 from lastbit._audit.blame.loops import Growth, Solver, is_linear
 from lastbit._audit.blame.replays import contraction, distance_to_go
 from lastbit._engine.backward.slopes import SATURATED
@@ -35,10 +36,19 @@ def working_digits(output: Output, dtype: Narrow) -> float:
     return precision(dtype) * math.log10(2) if is_narrower else output._full_digits
 
 
-class Judge:
-    """It `has_flips` if rounding changed a result that is no float."""
+def _has_better_form(culprit: Culprit) -> bool:
+    return culprit.is_firm and any(formulas_for(culprit.worst))
 
-    def __init__(self, case: Case, found: Attribution, truth: Truth, has_flips: bool) -> None:
+
+class Judge:
+    """It `has_flips` if rounding changed a result that is no float.
+
+    Any search finds a root, so where it `is_at_a_root`, a cancellation is a fault only if it has a
+    known better form.
+    """
+
+    def __init__(self, case: Case, found: Attribution, truth: Truth, has_flips: bool, is_at_a_root: bool) -> None:
+        self._is_at_a_root = is_at_a_root
         self._case, self._found, self._truth, self._has_flips = case, found, truth, has_flips
         self._lineup = Lineup(case, found)
         self._target = None if case.worst is None else case.targets[case.worst]
@@ -138,6 +148,7 @@ class Judge:
     def _unexplained(self) -> Sequence[Culprit]:
         """Most of the digits of a well-conditioned problem do not go to ordinary rounding."""
         is_grave = self._short >= max(_GRAVE, self._digits) and not self._case.solvers
+        is_grave &= not self._is_at_a_root
         if is_grave and self._lineup.suspects and not self._is_like_inputs(10**_GRAVE):
             return [self._lineup.likeliest()]
         return ()
@@ -155,6 +166,8 @@ class Judge:
         return [self._cause_of(flip)] if flip else lineup.losses() or [lineup.likeliest()]
 
     def _unexcused(self, culprits: Sequence[Culprit]) -> Sequence[Culprit]:
+        if self._is_at_a_root and not self._case.is_broken:
+            culprits = [c for c in culprits if c.kind != "cancellation" or _has_better_form(c)]
         # Once no digits are left, some of a culprit's error shows at later lines.
         most = _MOST / 2 if self._found.traced.largest > SATURATED else _MOST
         if sum(culprit.claim for culprit in culprits) < most:
@@ -243,7 +256,7 @@ class Judge:
         is_cheap = self._case.places.subject.graph.work < _WORTH_A_REMARK
         if self._short >= _ILL and self._target and (is_cheap or self._moved):
             self._is_like_inputs(_AS_MUCH)
-            if self._moved and self._is_ill_conditioned(self._stable):
+            if self._moved and (self._is_at_a_root or self._is_ill_conditioned(self._stable)):
                 return reasons.conditioning(self._target.digits(self._moved.largest))
         if self._solver:
             return reasons.tolerance(self._solver.node)

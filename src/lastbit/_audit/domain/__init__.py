@@ -1,0 +1,1 @@
+"""Searching a range of inputs for the one at which a function is worst."""
