@@ -13,7 +13,6 @@ from lastbit._audit.domain.batch import Ranged
 from lastbit._audit.domain.between import RangedCall, has_range
 from lastbit._audit.domain.search import Search
 from lastbit._audit.domain.survey import surveyed
-from lastbit._render.progress import progress
 from lastbit._audit.paths import Labelled
 from lastbit._audit.program import Options
 from lastbit._audit.report import Report
@@ -22,6 +21,7 @@ from lastbit._engine.deadline import Deadline
 from lastbit._engine.shards import spans_processes
 from lastbit._interpreter.arguments import ArgumentSplitter
 from lastbit._reference.metrics import metric_of, require_picker
+from lastbit._render.progress import progress
 
 P = ParamSpec("P")
 

@@ -140,7 +140,14 @@ class Program:
             others = (i for i in range(len(words)) if i not in targets)
             differing = [i for i in others if not identical(words[i][0], truth.references[i][0])]
             return Measured(
-                call.arrays, truth, targets, differing, options.metric, shadow, call.long_loops, options.is_at_a_root
+                call.arrays,
+                truth,
+                targets,
+                differing,
+                options.metric,
+                shadow,
+                call.long_loops,
+                options.is_at_a_root,
             )
 
         if truth:

@@ -9,7 +9,14 @@ import numpy as np
 
 from lastbit import _compat
 from lastbit._audit.passage import moved
-from lastbit._audit.paths import Labelled, argument_names, by_parameter, leaves_by_path, marked_names, markers
+from lastbit._audit.paths import (
+    Labelled,
+    argument_names,
+    by_parameter,
+    leaves_by_path,
+    marked_names,
+    markers,
+)
 from lastbit._interpreter.arguments import ArgumentSplitter, CallShape, loaded_nnx
 from lastbit._interpreter.arithmetic import has_float_dtype
 

@@ -13,11 +13,11 @@ from lastbit._audit.audit import require_number, statics_of
 from lastbit._audit.domain.batch import Ranged
 from lastbit._audit.domain.between import RangedCall, has_range
 from lastbit._audit.domain.search import Search
-from lastbit._compare.ranges import compared_over
 from lastbit._audit.locations import sources_of
 from lastbit._audit.program import Options
 from lastbit._compare.comparison import Comparison
 from lastbit._compare.functions import compare_functions
+from lastbit._compare.ranges import compared_over
 from lastbit._compare.recorded import compare_recorded
 from lastbit._compare.recording import Recording
 from lastbit._compare.results import require_same_structure

@@ -84,7 +84,7 @@ def compared_over(
         if results[-1][0].verdict == "different":
             break
     result, point = max(results, key=lambda item: (_RANKS[item[0].verdict], -item[0].digits))
-    count = len(np.unique(np.vstack(tried), axis=0))
+    count = len(set(map(bytes, np.vstack(tried))))
     note = f"This is at {words.point(arguments_at(first, point))}, the worst of {count:,} inputs."
     outcome = replace(result._outcome, notes=(note, *result._outcome.notes))
     if is_cut and outcome.verdict != "different":

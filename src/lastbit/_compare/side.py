@@ -11,13 +11,12 @@ import numpy as np
 
 from lastbit import _compat
 from lastbit._audit import memory
-from lastbit._audit.state import names_of
 from lastbit._audit.blame.places import Places
 from lastbit._audit.calls import caller_for, title_of
 from lastbit._audit.locations import locate
 from lastbit._audit.program import Options, results_of
 from lastbit._audit.report import Report
-from lastbit._audit.state import ObjectShape, split_call
+from lastbit._audit.state import ObjectShape, names_of, split_call
 from lastbit._compare.constants import Edited, Edits
 from lastbit._compare.sketches import flattened
 from lastbit._compare.traces import Tensor, Trace, Tracer

@@ -48,7 +48,14 @@ def summary(survey: Survey | None) -> str:
         how = f"The search tried {survey.points:,} inputs, and is no proof."
         share = f" At {_share(survey.lossy)} of its random inputs, a digit or more is lost."
     ending = " The time ran out before it ended." * survey.is_cut
-    return f"The worst input is {point(survey.arguments)}. {how}{ending}{share * bool(survey.lossy)}"
+    return (
+        f"The worst input is {point(survey.arguments)}. {how}{ending}{share * bool(survey.lossy)}"
+    )
+
+
+def plan_note(arguments: Sequence[Profile], count: int, is_complete: bool) -> str:
+    among = f"all {count:,} inputs" if is_complete else f"the {count:,} inputs that a search tried"
+    return f"Of {among}, the plan is worst at {point(arguments)}."
 
 
 def search_notes(outside: float, unsettled: float, skips_subnormals: bool) -> list[str]:

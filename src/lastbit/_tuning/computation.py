@@ -1,6 +1,7 @@
 """What a function computes, recorded without its lines or shapes, and how two such differ."""
 
 import difflib
+import linecache
 import math
 import re
 import zlib
@@ -18,6 +19,7 @@ from lastbit._arithmetics.treatments import Treatment
 from lastbit._audit.locations import locate
 from lastbit._interpreter.arithmetic import has_float_dtype
 from lastbit._interpreter.sites import Site
+from lastbit._report.findings import Location
 from lastbit._text import printable
 from lastbit._tuning.dataflow import Dataflow, members
 from lastbit._tuning.details import Detail, details_of
@@ -40,6 +42,7 @@ class Step:
     source: str
     way: str = ""  # its name in `WAYS`
     has_literal: bool = False  # that its dtype cannot hold
+    column: int | None = None  # where its expression ends, from the start of `source`
 
     def __str__(self) -> str:
         return f"`{self.operation}` at {Path(self.file).name}:{self.line} ({self.source})"
@@ -67,6 +70,11 @@ def _listed(site: Site, names: Sequence[str]) -> str:
 
     shown = [f"{name}={plain(site.params[name])}" for name in names if name in site.params]
     return f"[{', '.join(shown)}]" if shown else ""
+
+
+def _column(where: Location) -> int | None:
+    text = linecache.getline(where.file, where.line)
+    return where.end_column and where.end_column - (len(text) - len(text.lstrip()))
 
 
 def _step(site: Site, sources: Sequence[int]) -> Step:
@@ -100,6 +108,7 @@ def _step(site: Site, sources: Sequence[int]) -> Step:
         where.line,
         where.source,
         has_literal=any(w != h and w == w for w, h in zip(written, held, strict=True)),
+        column=_column(where),
     )
 
 
@@ -169,7 +178,7 @@ def difference(old: Computation, new: Computation) -> str:
             return printable(change + ". An axis of size 1 can cause that" * has_unit_axes)
     is_resized = old.setting != new.setting
     for was_step, step in zip(old.steps, new.steps, strict=True):
-        if not _are_same(was_step.constants, step.constants, old, new):
+        if not are_same(was_step.constants, step.constants, old, new):
             return printable(
                 f"{step} has the constants {list(step.constants)}, not {list(was_step.constants)}"
             )
@@ -181,7 +190,7 @@ def difference(old: Computation, new: Computation) -> str:
     return "" if has_unit_axes else printable(_other_detail(old, new))
 
 
-def _are_same(
+def are_same(
     was: Sequence[float], now: Sequence[float], old: Computation, new: Computation
 ) -> bool:
     is_resized = old.setting != new.setting
@@ -210,4 +219,4 @@ def _is_resized_copy(was: Detail, now: Detail, old: Computation, new: Computatio
     if any(a != b and a.split(":")[0] == b.split(":")[0] for a, b in arrays):
         return False
     is_alike = (was.loose, was.steps) == (now.loose, now.steps)
-    return is_alike and _are_same(was.numbers, now.numbers, old, new)
+    return is_alike and are_same(was.numbers, now.numbers, old, new)

@@ -13,7 +13,9 @@ import numpy as np
 
 from lastbit import _compat
 from lastbit._audit.audit import require_number
+from lastbit._audit.blame.examiner import Examiner, Measured
 from lastbit._audit.calls import require_concrete
+from lastbit._audit.locations import locate
 from lastbit._audit.program import uses_refs
 from lastbit._engine.replay import Replay
 from lastbit._engine.subject import Subject, for_the_engine, wide_context
@@ -78,6 +80,9 @@ class Score:
     spare: float  # digits beyond those asked for, at the worst leaf; -inf for a wrong integer
     seconds: float
     metric: float | None  # the largest
+    worst: tuple[
+        "Trial", Sequence[Sequence[Any]]
+    ]  # the sample with the least to spare, and its results
 
 
 @dataclass(frozen=True)
@@ -215,21 +220,36 @@ class Goal:
         if any(_compat.needs_an_accelerator(site.equation) for site in sites_of(self.jaxprs[0])):
             fun = extend(fun, Plain(), None, *self.statics)  # which interprets the kernel
         compiled = jax.jit(self._with_judged(fun), compiler_options=options)
-        digits, spare, metric = math.inf, math.inf, None
+        digits, spares, metric = math.inf, [], None
         for inputs, trial in zip(self._inputs, self.trials, strict=True):
-            values = [[for_the_engine(x)] for x in jax.tree.leaves(compiled(*inputs))]
+            values, spare = (
+                [[for_the_engine(x)] for x in jax.tree.leaves(compiled(*inputs))],
+                math.inf,
+            )
             for output in (target.output for target in trial.measured(values).values()):
                 digits = min(digits, output.digits)
                 spare = min(spare, output.digits - self.wish.digits_for(output.dtype))
             spare = spare if trial.has_right_integers(values) else -math.inf
             if self.wish.metric:
-                metric = max(self._metric(trial, values), metric or 0.0)
-        if metric:
-            spare = min(spare, -math.log10(self.wish.over_tolerance(metric)))
+                figure = self._metric(trial, values)
+                metric = max(figure, metric or 0.0)
+                spare = (
+                    min(spare, -math.log10(self.wish.over_tolerance(figure))) if figure else spare
+                )
+            if spare < min(spares, default=math.inf) or not spares:
+                worst = trial, values
+            spares.append(spare)
         runs = 1 if self._calls_back else 30  # each one repeats the function's prints
-        return Score(
-            digits, spare, _seconds(compiled, jax.device_put(self._inputs[0]), runs), metric
-        )
+        seconds = _seconds(compiled, jax.device_put(self._inputs[0]), runs)
+        return Score(digits, min(spares), seconds, metric, worst)
+
+    def lines_at_fault(self, score: Score) -> set[tuple[str, int]]:
+        """Those that an audit of the worst sample would advise to widen."""
+        trial, values = score.worst
+        targets = trial.measured(values)
+        measured = Measured(trial.arrays, trial.truth, targets, (), self.wish.metric, None, set())
+        sites = Examiner(trial.subject, trial.results).sites_at_fault(measured)
+        return {(where.file, where.line) for where in map(locate, sites)}
 
     def excess(self, trial: Trial, values: Sequence[Sequence[Any]]) -> float:
         """A replay's largest error, over the error that just meets the goal."""

@@ -18,6 +18,7 @@ from lastbit._report import records, storage
 from lastbit._text import printable
 from lastbit._transforms.staging import extend
 from lastbit._tuning.computation import Computation, Step, computation_of, difference
+from lastbit._tuning.depth import is_other_depth, ways_by_line
 from lastbit._tuning.units import marked, units_of
 from lastbit._tuning.ways import WAYS, Marks
 
@@ -100,15 +101,26 @@ class Plan:
     ) -> Callable[..., Any]:
         """`fun` with these changes. It composes with `jit`, `vmap` and `grad`.
 
-        Shapes may differ from the samples', and lines may have moved. If the computation has
-        changed, a call raises a ValueError that names the difference.
+        Shapes may differ from the samples', and lines may have moved. A model may have another
+        depth, if the plan treats each line alike in all its layers. If the computation has changed
+        otherwise, a call raises a ValueError that names the difference.
         """
         return applied(self._arithmetic, fun, static_argnums, static_argnames)
+
+    @property
+    def _slowdown(self) -> str:
+        """What must be said first of a plan that narrows, and yet costs time."""
+        narrows = any(WAYS[step.way].action is Action.NARROW for step in self._computation.steps)
+        if not narrows or self._seconds_after <= self._seconds_before:
+            return ""
+        times = self._seconds_after / self._seconds_before
+        return f"is slower here: it takes {times:.2f} times as long as the function"
 
     def __str__(self) -> str:
         samples = f"{self._samples} sample{'s' * (self._samples > 1)}"
         digits = f"{self._digits_before:.1f} -> {self.digits:.1f} correct digits"
         lines = [f"{self._name}: {digits}, on {samples}"]
+        lines[0] += f". This plan {self._slowdown}." * bool(self._slowdown)
         for change in self.changes:
             lines += [
                 f"  {Path(change.file).name}:{change.line}  {change.source}",
@@ -149,13 +161,16 @@ class Plan:
 def arithmetic_of(computation: Computation, allow_float64: bool) -> PerSite:
     def mark(jaxpr: Any) -> Any:
         jaxpr = _compat.without_refs(jaxpr, jax.enable_x64.value)
-        if fault := difference(computation, computation_of(jaxpr)):
+        new, ways = computation_of(jaxpr), [step.way for step in computation.steps]
+        if is_other_depth(computation, new):
+            ways = ways_by_line(computation, new)
+        elif fault := difference(computation, new):
             raise ValueError(
                 f"This plan was made for another computation: {fault}.\n"
                 "Make a new plan, with lastbit.repair or lastbit.tune."
             )
-        pairs = zip(units_of(jaxpr), computation.steps, strict=True)
-        return marked(jaxpr, {site.key: step.way for site, step in pairs if step.way})
+        pairs = zip(units_of(jaxpr), ways, strict=True)
+        return marked(jaxpr, {site.key: way for site, way in pairs if way})
 
     ways = frozenset(WAYS[step.way] for step in computation.steps)
     return PerSite(Marks(ways, mark, allow_float64))

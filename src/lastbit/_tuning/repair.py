@@ -16,10 +16,12 @@ from lastbit._interpreter.arithmetic import has_float_dtype
 from lastbit._interpreter.errors import UnsupportedPrimitiveError
 from lastbit._interpreter.sites import Site
 from lastbit._reference.metrics import metric_of
+from lastbit._tuning.depth import place_of
+from lastbit._tuning.entry import searching
 from lastbit._tuning.experiments import Experiments
 from lastbit._tuning.goal import Wish
 from lastbit._tuning.plan import Plan
-from lastbit._tuning.search import Search, searching
+from lastbit._tuning.search import Search
 from lastbit._tuning.units import parts
 from lastbit._tuning.variants import neighbour
 from lastbit._tuning.ways import AT_HIGHEST, SINGLE, SINGLE_PAIRS, UNFUSED, in_float64
@@ -27,6 +29,8 @@ from lastbit._tuning.ways import AT_HIGHEST, SINGLE, SINGLE_PAIRS, UNFUSED, in_f
 Ways = dict[int, Treatment]
 
 _MARGIN = 0.5  # of the allowed error: the compiler rounds otherwise, and so do other inputs
+_FEW_UNITS = 64
+_CHEAP = 0.05  # of the work
 _RANGE = (
     "Pairs of float32 have float32's range, and this computation leaves it. "
     "Rescale it, or pass allow_float64=True."
@@ -36,6 +40,10 @@ _RANGE = (
 def _bits(site: Site, widest: bool = True) -> int:
     avals = filter(has_float_dtype, site.in_avals + site.out_avals)
     return (max if widest else min)((precision(aval.dtype) for aval in avals), default=53)
+
+
+def _is_below_float32(unit: Site) -> bool:
+    return _bits(unit, widest=False) < 24 and _bits(unit) <= 24
 
 
 def _has_rounded_factors(unit: Site) -> bool:
@@ -91,7 +99,7 @@ class _Repair:
         experiments = Experiments(
             search.goal, len(every), possible, site_mode, in_float32_range=not search.allow_float64
         )
-        modes = np.full(len(every), Mode.WIDE, np.int8)
+        modes = self._start(experiments)
         if experiments.error(modes) > 1:
             self.leaves_the_range = not search.allow_float64
             return
@@ -102,13 +110,18 @@ class _Repair:
             yield asked
 
         def lower(mode: int, allowed: Callable[[Site], bool]) -> None:
-            wide = [u for u in every if modes[u] == Mode.WIDE and allowed(self.units[u])]
-            search.choose(experiments, modes, wide, lambda unit: {unit: mode}, limit)
+            is_wide = np.isin(
+                modes, [Mode.WIDE] + [Mode.SINGLE] * (mode in (Mode.TRACED, Mode.SUM))
+            )
+            groups = self._groups([u for u in every if is_wide[u] and allowed(self.units[u])])
+            search.choose(
+                experiments, modes, list(groups), lambda u: dict.fromkeys(groups[u], mode), limit
+            )
 
         lower(Mode.TRACED, lambda site: True)
         lower(Mode.HIGHEST, _has_rounded_factors)
         lower(Mode.SUM, lambda site: any(map(adds, parts(site))))
-        lower(Mode.SINGLE, lambda site: _bits(site, widest=False) < 24 and _bits(site) <= 24)
+        lower(Mode.SINGLE, _is_below_float32)
         if search.goal.words > 1 and search.allow_float64:
             lower(Mode.DOUBLE, lambda site: _bits(site, widest=False) <= 24)
         if search.goal.words > 2 and search.allow_float64:
@@ -128,6 +141,32 @@ class _Repair:
             | (dict.fromkeys(sums, adding_in(EXACT)) if search.allow_float64 else {})
         )
         yield dict.fromkeys([*self.fusable[0], *self.fusable[1]], UNFUSED) | widest
+
+    def _start(self, experiments: Experiments) -> np.ndarray:
+        """Modes that are enough, to be lowered. A large program has too many units to start with
+        all of them wide, so it starts from the audit's findings, and in the narrowest dtype."""
+        search, count = self.search, len(self.units)
+        if count > _FEW_UNITS:
+            lines = search.goal.lines_at_fault(search.before)
+            found = np.array([(step.file, step.line) in lines for step in search.computation.steps])
+            single = np.where(list(map(_is_below_float32, self.units)), Mode.SINGLE, Mode.TRACED)
+            for chosen in [found] * bool(lines) + [np.ones(count, bool)]:
+                for wide in [single] * (Mode.SINGLE in single) + [Mode.WIDE]:
+                    modes = np.where(chosen, wide, Mode.TRACED).astype(np.int8)
+                    if experiments.error(modes) <= _MARGIN:
+                        return modes
+        return np.full(count, Mode.WIDE, np.int8)
+
+    def _groups(self, units: list[int]) -> dict[int, list[int]]:
+        """By their first, the units to treat alike. Where that is cheap, they are all the calls of
+        an expression, so that the plan applies to a deeper model and can be a patch."""
+        weights, steps = self.search.weights, self.search.computation.steps
+        if len(self.units) <= _FEW_UNITS or sum(weights[u] for u in units) > _CHEAP * sum(weights):
+            return {unit: [unit] for unit in units}
+        groups: dict[Any, list[int]] = {}
+        for unit in units:
+            groups.setdefault((steps[unit].file, place_of(steps[unit])), []).append(unit)
+        return {group[0]: group for group in groups.values()}
 
     def _at_highest(self, experiments: Experiments) -> Ways:
         """The fewest products to ask for their highest precision, if that alone is enough."""

@@ -1,24 +1,20 @@
 """What `repair` and `tune` share: choosing units within an error, and trying a plan for real."""
 
-import functools
 import math
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from lastbit import _compat
 from lastbit._arithmetics.treatments import KEEP, Treatment
-from lastbit._audit.audit import require_number
 from lastbit._audit.calls import name_of
-from lastbit._interpreter.arguments import ArgumentSplitter
 from lastbit._interpreter.sites import work
-from lastbit._render.progress import Step, progress
+from lastbit._render.progress import Step
 from lastbit._tuning.computation import computation_of, difference
 from lastbit._tuning.experiments import Experiments
-from lastbit._tuning.goal import Goal, Sample, Score, Wish
+from lastbit._tuning.goal import Goal, Score
 from lastbit._tuning.plan import Plan, TargetNotReachedError, applied, arithmetic_of
 from lastbit._tuning.units import parts, units_of
 
@@ -37,11 +33,12 @@ class Search:
         self.goal, self.allow_float64, self.step = goal, allow_float64, step
         self._deadline = math.inf if seconds is None else started + seconds
         self._was_cut = False
+        self.own_notes: Sequence[str] = ()  # those that the latest plan was given
         self.units = units_of(goal.jaxprs[0])
         self.weights = [sum(map(work, parts(site))) for site in self.units]
-        self._computation, *others = map(computation_of, goal.jaxprs, goal.constants)
+        self.computation, *others = map(computation_of, goal.jaxprs, goal.constants)
         for other in others:
-            if fault := difference(self._computation, other):
+            if fault := difference(self.computation, other):
                 raise ValueError(f"The samples do not all run the same computation: {fault}.")
         step("measuring the function as it is", 0.15)
         self.before = goal.score(goal.fun)
@@ -120,14 +117,14 @@ class Search:
         key = tuple(ways.get(unit, KEEP) for unit in range(len(self.units)))
         if key not in self._scores:
             self.step("checking the plan", 0.85)
-            arithmetic = arithmetic_of(self._computation.with_ways(key), self.allow_float64)
+            arithmetic = arithmetic_of(self.computation.with_ways(key), self.allow_float64)
             self._scores[key] = self.goal.score(
                 applied(arithmetic, self.goal.fun, *self.goal.statics)
             )
         return self._scores[key]
 
     def plan(self, ways: Mapping[int, Treatment], *notes: str) -> Plan:
-        after, wish = self.check(ways), self.goal.wish
+        after, wish, self.own_notes = self.check(ways), self.goal.wish, notes
         if wish.metric:
             change = f"{self.before.metric:.3g} -> {after.metric:.3g}"
             notes = (f"{wish.metric.name}: {change}, for a tolerance of {wish.tolerance:g}", *notes)
@@ -141,7 +138,7 @@ class Search:
             name_of(self.goal.fun),
             len(self.goal.samples),
             self.allow_float64,
-            self._computation.with_ways([ways.get(unit, KEEP) for unit in range(len(self.units))]),
+            self.computation.with_ways([ways.get(unit, KEEP) for unit in range(len(self.units))]),
             (*notes, *[_OUT_OF_TIME] * self._was_cut),
         )
 
@@ -152,34 +149,3 @@ class Search:
         figure = f", and its {metric.name} is {self.check(ways).metric:.3g}" if metric else ""
         message = f"The best plan for {plan._name} has {shown:.2f} correct digits{figure}. {why}"
         return TargetNotReachedError(message, replace(plan, _notes=(*plan._notes, why)))
-
-
-def searching(
-    fun: Callable[..., Any],
-    find: Callable[[Search], Plan],
-    verb: str,
-    wish: Wish,
-    samples: Iterable[Any],
-    seconds: float | None,
-    allow_float64: bool,
-    statics: tuple[Any, Any],
-) -> Callable[..., Plan]:
-    """A function that takes the first sample, and gives the plan that `find` finds."""
-    require_number(seconds, "seconds")
-    ArgumentSplitter(fun, *statics)  # checks them
-    others = list(samples)
-
-    @functools.wraps(fun, updated=())
-    def search(*args: Any, **kwargs: Any) -> Plan:
-        started = time.monotonic()
-        with progress(name_of(fun), verb) as step:
-            step("computing the reference", 0.05)
-            goal = Goal(fun, Sample(args, kwargs), others, wish, statics)
-            state = Search(goal, started, seconds, allow_float64, step)
-            if goal.doubt:
-                why = goal.doubt
-                unknown = replace(state.plan({}, why), digits=math.nan, _digits_before=math.nan)
-                raise TargetNotReachedError(f"The digits cannot be measured. {why}", unknown)
-            return find(state)
-
-    return search

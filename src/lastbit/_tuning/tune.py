@@ -15,11 +15,12 @@ from lastbit._formats.simulated import Narrow, bits_of
 from lastbit._hardware.methods import MATRIX_PRODUCTS
 from lastbit._interpreter.sites import Site, sites_of, work
 from lastbit._reference.metrics import metric_of
+from lastbit._tuning.entry import searching
 from lastbit._tuning.experiments import Experiments
 from lastbit._tuning.goal import Wish
 from lastbit._tuning.layers import formats_by_layer
 from lastbit._tuning.plan import Plan
-from lastbit._tuning.search import Search, searching
+from lastbit._tuning.search import Search
 from lastbit._tuning.units import parts
 from lastbit._tuning.variants import neighbour, shuffled
 from lastbit._tuning.ways import narrowed_to

@@ -11,8 +11,8 @@ from lastbit._audit.domain.batch import Ranged
 from lastbit._audit.domain.between import RangedCall, has_range
 from lastbit._audit.domain.search import Search
 from lastbit._audit.domain.survey import arguments_at, candidates
-from lastbit._render import ranges
 from lastbit._audit.report import Report
+from lastbit._render import ranges
 from lastbit._report.report import Output
 from lastbit.testing._assertions import describe
 from lastbit.testing._leaves import fail, paired
@@ -61,7 +61,9 @@ def _inputs(fun: Callable[..., Any], args: Any) -> Iterator[tuple[list[str], Any
         yield [heading], search.call_at(point)[0]
 
 
-def _shortfall(output: Output, digits: float | None, max_ulps: float | None, by_element: bool) -> str | None:
+def _shortfall(
+    output: Output, digits: float | None, max_ulps: float | None, by_element: bool
+) -> str | None:
     found = output.digits if by_element else output._normwise_digits
     has = f"has {found:.2f} correct digits of {output._full_digits:.2f}"
     error = f"is off by up to {output.max_ulps:.7g} ulps"
@@ -85,7 +87,9 @@ def _is_unmeant(report: Report, digits: float | None, max_ulps: float | None) ->
     return is_far or (digits is not None and left < digits)
 
 
-def _problems(report: Report, digits: float | None, max_ulps: float | None, by_element: bool) -> list[str]:
+def _problems(
+    report: Report, digits: float | None, max_ulps: float | None, by_element: bool
+) -> list[str]:
     if not report.trusted:
         return ["The audit is not trusted, so the accuracy is unknown."]
     pairs = [pair for pair in paired(report.value, report.accurate) if pair[1].dtype is not None]

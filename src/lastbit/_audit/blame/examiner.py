@@ -22,6 +22,7 @@ from lastbit._audit.blame.culprits import Lineup
 from lastbit._audit.blame.explanation import out_of_range
 from lastbit._audit.blame.loops import solvers_of
 from lastbit._audit.blame.places import Places, working_dtype
+from lastbit._audit.blame.replays import sites_to_widen
 from lastbit._audit.blame.verdict import SHORT, Judge, working_digits
 from lastbit._engine.deadline import Deadline, OutOfTime
 from lastbit._engine.subject import Subject, wide_context
@@ -29,6 +30,7 @@ from lastbit._engine.values import program_of
 from lastbit._engine.walk import LongLoops
 from lastbit._formats import precision
 from lastbit._formats.simulated import Narrow
+from lastbit._interpreter.sites import Site
 from lastbit._reference.metrics import Metric
 from lastbit._reference.movement import Result
 from lastbit._reference.reference import HUGE, Truth, grouped
@@ -138,11 +140,25 @@ class Examiner:
                 fields["notes"] += _eager_note(case, eager, run, found)
                 step("weighing the suspects", 0.8)
                 has_flips = bool(measured.differing)
-                fields |= Judge(case, found, measured.truth, has_flips, measured.is_at_a_root).fields()
+                fields |= Judge(
+                    case, found, measured.truth, has_flips, measured.is_at_a_root
+                ).fields()
         except OutOfTime:
             if any(t.output._has_lost_digits for t in targets) or measured.differing:
                 fields |= {"verdict": "unknown", "reason": reasons.OUT_OF_TIME}
         return fields
+
+    def sites_at_fault(self, measured: Measured) -> list[Site]:
+        """Those that the findings would advise to widen."""
+        with wide_context():
+            case = self._case(measured, Deadline())
+            run = shadow_of(case, None)
+            follow(case, run, found := gaps_of(case, run), bool(measured.differing))
+            culprits, _ = Judge(
+                case, found, measured.truth, bool(measured.differing), False
+            ).weigh()
+            numbers = set().union(*(sites_to_widen(case, found, culprit) for culprit in culprits))
+        return [case.places.nodes[n].site for n in numbers]
 
     def is_chaotic(self, measured: Measured, deadline: Deadline) -> bool:
         """Whether chaos takes all the program's digits, which float64 is enough to see."""

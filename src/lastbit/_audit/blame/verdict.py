@@ -47,7 +47,9 @@ class Judge:
     known better form.
     """
 
-    def __init__(self, case: Case, found: Attribution, truth: Truth, has_flips: bool, is_at_a_root: bool) -> None:
+    def __init__(
+        self, case: Case, found: Attribution, truth: Truth, has_flips: bool, is_at_a_root: bool
+    ) -> None:
         self._is_at_a_root = is_at_a_root
         self._case, self._found, self._truth, self._has_flips = case, found, truth, has_flips
         self._lineup = Lineup(case, found)
@@ -62,7 +64,7 @@ class Judge:
         """Those of a `Diagnosis`. Where the digits alone tell the verdict, it is left out."""
         case = self._case
         fields: dict[str, Any] = {}
-        culprits, reason = self._weigh()
+        culprits, reason = self.weigh()
         is_lost = self._has_flips or any(t.output._has_lost_digits for t in case.targets.values())
         # Deep models lose up to a digit more than their products' factors do.
         is_magnified = culprits or (
@@ -89,7 +91,7 @@ class Judge:
             }
         return fields
 
-    def _weigh(self) -> tuple[Sequence[Culprit], str]:
+    def weigh(self) -> tuple[Sequence[Culprit], str]:
         """The culprits; or else the reason, if it is not the ordinary one."""
         case, found, lineup = self._case, self._found, self._lineup
         if case.is_broken:

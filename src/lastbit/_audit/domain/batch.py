@@ -67,11 +67,15 @@ class Batch:
         every = names_of(fun, self.shape, len(self._inputs))
         self.names = [every[i] for i in self.places]
         self.single = caller_for(fun).picking(outputs).program(self.shape, self._inputs)
-        most = min(_MOST_WORK / (self.single.subject.graph.work + 1), _MOST_ELEMENTS / len(space.last))
+        most = min(
+            _MOST_WORK / (self.single.subject.graph.work + 1), _MOST_ELEMENTS / len(space.last)
+        )
         self.size = next((size for size in _SIZES if size <= most), _SIZES[-1])
         self._own = self.compiled(fun)
         with _compat.tracing_literals():
-            traced = self._own.trace(self._inputs, space.values(space.last[None].repeat(self.size, 0)))
+            traced = self._own.trace(
+                self._inputs, space.values(space.last[None].repeat(self.size, 0))
+            )
         self.program = Program(traced.jaxpr, traced.out_info)
         self.results = self.program.results
 
@@ -101,14 +105,18 @@ class Batch:
             rows = np.resize(np.arange(start, min(start + self.size, len(points))), self.size)
             parts.append(run(self.space.values(points[rows])))
         return jax.tree.map(
-            lambda *xs: np.concatenate([to_host(x).reshape(self.size, -1) for x in xs])[: len(points)],
+            lambda *xs: np.concatenate([to_host(x).reshape(self.size, -1) for x in xs])[
+                : len(points)
+            ],
             *parts,
         )
 
     def values(self, points: Points, compiled: Any = None) -> list[Terms]:
         def run(values: list[Any]) -> Any:
             with _compat.tracing_literals(), jax.debug_nans(False), jax.debug_infs(False):
-                return list(map(_terms, (compiled or self._own)(self._inputs, jax.device_put(values))))
+                return list(
+                    map(_terms, (compiled or self._own)(self._inputs, jax.device_put(values)))
+                )
 
         return self._in_batches(points, run)  # type: ignore[no-any-return]
 
@@ -116,7 +124,9 @@ class Batch:
         """As `values`, from the calls that a user makes. XLA may round a batch otherwise."""
         options = dict(_compat.compiler_options(fun))
         call = jax.jit(functools.partial(self._at, fun), compiler_options=options)
-        inputs = jax.device_put([None if i in self.places else x for i, x in enumerate(self._inputs)])
+        inputs = jax.device_put(
+            [None if i in self.places else x for i, x in enumerate(self._inputs)]
+        )
         rows = []
         with _compat.tracing_literals(), jax.debug_nans(False), jax.debug_infs(False):
             for values in zip(*self.space.values(points), strict=True):
@@ -187,7 +197,11 @@ class _Observer(Walk):
         if is_seen and self._size in results[0].shape and not _compat.is_tracing():
             given = widen([as_words(x).head for x in operands])
             with np.errstate(all="ignore"):
-                made = given[0] - given[1] if name in _COMPARISONS else widen([as_words(results[0]).head])[0]
+                made = (
+                    given[0] - given[1]
+                    if name in _COMPARISONS
+                    else widen([as_words(results[0]).head])[0]
+                )
                 if not _compat.is_elementwise(node.site.equation):
                     given, made = [self._most(np.abs(x)) for x in given], -self._most(-np.abs(made))  # type: ignore[assignment]
                 sizes = np.log2(np.abs(made))

@@ -81,7 +81,9 @@ def between(
         raise ValueError(f"The dtype of a range must be one of {', '.join(_DTYPES)}, not {name}.")
     top = float(jnp.finfo(name).max)
     if low > top or high < -top:
-        raise ValueError(f"No finite {name} is between {low:g} and {high:g}: its largest is {top:g}.")
+        raise ValueError(
+            f"No finite {name} is between {low:g} and {high:g}: its largest is {top:g}."
+        )
     lengths = np.atleast_1d(shape)
     if lengths.size and (lengths.dtype.kind not in "iu" or lengths.ndim > 1 or lengths.min() < 1):
         raise ValueError(f"The shape of a range must be positive integers, not {shape!r}.")

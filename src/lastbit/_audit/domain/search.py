@@ -16,6 +16,7 @@ from lastbit._engine.deadline import Deadline, OutOfTime
 from lastbit._formats import is_inexact, precision
 from lastbit._reference.leaves import Terms, distance, sizes_of
 from lastbit._reference.movement import EXAGGERATION
+from lastbit._render import ranges as words
 
 _FEW_VALUES = 1 << 16  # which are all tried
 _SAMPLE_BATCHES, _LEAST_SAMPLE = 3, 300
@@ -49,6 +50,10 @@ class Errors(NamedTuple):
     is_rough: np.ndarray
 
     @property
+    def count(self) -> int:
+        return len(set(map(bytes, self.points)))
+
+    @property
     def is_judged(self) -> np.ndarray:
         return ~(self.is_undefined | self.is_outside | self.is_unsettled)
 
@@ -78,7 +83,9 @@ class Search:
         self.batch = Batch(ranged, self.space, Deadline())
         self._deadline, self._rng = deadline or Deadline(), np.random.default_rng(seed)
         self._words = self.batch.program.reference.least_words
-        self._every = self.space.every_point(_FEW_VALUES if self.batch.size > 500 else self.batch.size)
+        self._every = self.space.every_point(
+            _FEW_VALUES if self.batch.size > 500 else self.batch.size
+        )
         self.is_complete, self.is_cut, self.sampled = False, False, 0
         bits = [r.words * precision(r.dtype) for r in self.batch.results if is_inexact(r.dtype)]
         self.bits = min(bits, default=self.space.bits)
@@ -100,7 +107,9 @@ class Search:
             part = slice(first, first + each)
             generations = (16 + space.bits) // (1 if batch.size > CHILDREN else 4)
             children = min(batch.size, CHILDREN)
-            yield climb(space, rng, batch.conditions, starts[part], goals[part], generations, children)
+            yield climb(
+                space, rng, batch.conditions, starts[part], goals[part], generations, children
+            )
 
     def run(self, judged: Callable[..., Any] | None = None) -> Errors:
         """Every point that was tried. Each run draws new ones."""
@@ -148,6 +157,14 @@ class Search:
 
     def has_doubts(self, errors: Errors) -> bool:
         return bool(errors.is_unsettled[: self.sampled].mean() > _TOO_MANY_UNSETTLED)
+
+    def notes(self, errors: Errors) -> list[str]:
+        """On the inputs that were not judged."""
+        return words.search_notes(
+            float(errors.is_outside[: self.sampled].mean()),
+            float(errors.is_unsettled[: self.sampled].mean()) * self.has_doubts(errors),
+            self.is_complete and any(axis.skips_subnormals for axis in self.space.axes),
+        )
 
     def _climb_errors(self, errors: Errors, measure: Callable[[Points], np.ndarray]) -> None:
         children = min(self.batch.size, 4 * CHILDREN)
@@ -206,7 +223,9 @@ class Search:
 
 
 def _unit(result: Any, otherwise: int = 0) -> float:
-    return 2.0 ** -(result.words * precision(result.dtype) if is_inexact(result.dtype) else otherwise)
+    return 2.0 ** -(
+        result.words * precision(result.dtype) if is_inexact(result.dtype) else otherwise
+    )
 
 
 def _relative(gaps: np.ndarray, truth: Terms) -> np.ndarray:

@@ -29,7 +29,9 @@ class Axis:
         self.given, self.dtype, self.size = given, given.dtype, math.prod(given.shape)
         self.low, self.high = given.ends.astype(FLOAT64).tolist()
         self._tiny = float(jnp.finfo(self.dtype).tiny)
-        keeps = self.dtype == np.float16 or any(0 < abs(x) < self._tiny for x in (self.low, self.high))
+        keeps = self.dtype == np.float16 or any(
+            0 < abs(x) < self._tiny for x in (self.low, self.high)
+        )
         self._skipped = 0 if keeps else 2 ** (precision(self.dtype) - 1) - 1
         self.skips_subnormals = not keeps and self.low < self.high and self.low <= 0 <= self.high
         self._first = self._ordinals(given.ends[:1])
@@ -61,7 +63,9 @@ class Axis:
     def by_decade(self, rng: np.random.Generator, shape: tuple[int, ...]) -> Points:
         """Sizes near 1, where functions change their regime."""
         sizes = 10 ** (_USUAL_DECADES * rng.uniform(-1, 1, shape) * rng.random(shape))
-        values = sizes * rng.choice([x for x in (-1, 1) if max(x * self.low, x * self.high) > 0] or [0], shape)
+        values = sizes * rng.choice(
+            [x for x in (-1, 1) if max(x * self.low, x * self.high) > 0] or [0], shape
+        )
         is_inside = (self.low <= values) & (values <= self.high)
         return np.where(is_inside, self.index(values), self.by_value(rng, shape))
 
@@ -140,7 +144,9 @@ class Space:
         count, width = points.shape
         column, kind = rng.integers(width, size=(count, 1)), rng.integers(6, size=(count, 1))
         is_moved = np.select(
-            [kind < 3, kind < 5], [np.arange(width) == column, self.owners == self.owners[column]], True
+            [kind < 3, kind < 5],
+            [np.arange(width) == column, self.owners == self.owners[column]],
+            True,
         )
         together, apart = (rng.choice([-1.0, 1.0], shape) for shape in ((count, 1), points.shape))
         signs = np.where(rng.random((count, 1)) < 0.5, together, apart)

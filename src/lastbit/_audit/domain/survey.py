@@ -47,7 +47,14 @@ def binned(profile: Profile, axis: Axis, column: Points, digits: np.ndarray) -> 
 def arguments_at(search: Search, point: Points) -> list[Profile]:
     rows = zip(search.batch.names, search.space.axes, search.space.values(point[None]), strict=True)
     return [
-        Profile(name, a.given.low, a.given.high, a.dtype.name, a.given.shape, tuple(x.astype(FLOAT64).ravel()[:_MOST_KEPT].tolist()))
+        Profile(
+            name,
+            a.given.low,
+            a.given.high,
+            a.dtype.name,
+            a.given.shape,
+            tuple(x.astype(FLOAT64).ravel()[:_MOST_KEPT].tolist()),
+        )
         for name, a, x in rows
     ]
 
@@ -70,9 +77,7 @@ def candidates(search: Search, errors: Errors, worst: Points) -> Iterator[Points
         yield doubtful[np.argsort(doubtful[:, 0])[len(doubtful) // 2]]
 
 
-def surveyed(
-    search: Search, errors: Errors, audit: Audit
-) -> Report:
+def surveyed(search: Search, errors: Errors, audit: Audit) -> Report:
     """The report of the first fault, or else of a doubt, or else of the largest error."""
     top = search.worst(errors)
     reports: dict[bytes, tuple[Report, Points]] = {}
@@ -88,24 +93,23 @@ def surveyed(
         return item[0].verdict == "faulty", not item[0].trusted, item[0].digits_lost
 
     report, point = max(reports.values(), key=badness)
-    sample = Errors(*(column[: search.sampled] for column in errors))
-    notes = words.search_notes(
-        outside=float(sample.is_outside.mean()),
-        unsettled=float(sample.is_unsettled.mean()) * search.has_doubts(errors),
-        skips_subnormals=search.is_complete and any(a.skips_subnormals for a in search.space.axes),
-    )
+    notes = search.notes(errors)
     if errors.is_undefined.any() and not any(x._reference_has_nan for x in report.outputs):
         undefined = arguments_at(search, errors.points[errors.is_undefined][0])
         notes.append(words.undefined(undefined))
     fewest = float(digits_of(top.lost, search.bits)[0])
-    if report.verdict == "faulty" and top.is_at_a_root[0] and top.lost[0] > 10 ** (report.digits_lost + 1):
+    if (
+        report.verdict == "faulty"
+        and top.is_at_a_root[0]
+        and top.lost[0] > 10 ** (report.digits_lost + 1)
+    ):
         notes.append(words.ill_conditioned(arguments_at(search, top.points[0]), fewest))
     survey = Survey(
         profiles(search, errors, point),
-        len(np.unique(errors.points, axis=0)),
+        errors.count,
         search.is_complete,
         search.is_cut,
-        float((sample.lost > 10).mean()),
+        float((errors.lost[: search.sampled] > 10).mean()),
     )
     diagnosis = replace(report._diagnosis, survey=survey, notes=(*report._diagnosis.notes, *notes))
     if search.is_cut and report.verdict in ("accurate", "expected"):

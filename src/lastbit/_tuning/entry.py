@@ -1,0 +1,68 @@
+"""From a call of `repair` or `tune` to its plan."""
+
+import functools
+import math
+import time
+import warnings
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any
+
+from lastbit._audit.audit import require_number
+from lastbit._audit.calls import name_of
+from lastbit._audit.domain.batch import Ranged
+from lastbit._audit.domain.between import RangedCall, has_range
+from lastbit._audit.domain.search import Search as RangeSearch
+from lastbit._interpreter.arguments import ArgumentSplitter
+from lastbit._render.progress import progress
+from lastbit._tuning.counterexamples import plan_for_ranges
+from lastbit._tuning.goal import Goal, Sample, Wish
+from lastbit._tuning.plan import Plan, TargetNotReachedError
+from lastbit._tuning.search import Search
+
+
+def searching(
+    fun: Callable[..., Any],
+    find: Callable[[Search], Plan],
+    verb: str,
+    wish: Wish,
+    samples: Iterable[Any],
+    seconds: float | None,
+    allow_float64: bool,
+    statics: tuple[Any, Any],
+) -> Callable[..., Plan]:
+    """A function that takes the first sample, and gives the plan that `find` finds."""
+    require_number(seconds, "seconds")
+    ArgumentSplitter(fun, *statics)  # checks them
+    others = list(samples)
+    if has_range(others):
+        raise TypeError("A range goes in the call's own arguments, and not among the samples.")
+
+    @functools.wraps(fun, updated=())
+    def search(*args: Any, **kwargs: Any) -> Plan:
+        started, is_ranged = time.monotonic(), has_range((args, kwargs))
+        own_wish = replace(wish, elementwise=True) if is_ranged else wish
+
+        def search_on(calls: list[Sample]) -> Search:
+            step("computing the reference", 0.05)
+            goal = Goal(fun, calls[0], [*calls[1:], *others], own_wish, statics)
+            state = Search(goal, started, seconds, allow_float64, step)
+            if why := goal.doubt:
+                unknown = replace(state.plan({}, why), digits=math.nan, _digits_before=math.nan)
+                raise TargetNotReachedError(f"The digits cannot be measured. {why}", unknown)
+            latest[:] = [state]
+            return state
+
+        latest: list[Search] = []
+        with progress(name_of(fun), verb) as step:
+            if is_ranged:
+                step("searching the range", 0.02)
+                ranged = Ranged(fun, RangedCall(args, kwargs), statics, wish.outputs)
+                plan = plan_for_ranges(RangeSearch(ranged), search_on, find)
+            else:
+                plan = find(search_on([Sample(args, kwargs)]))
+        if plan._slowdown and any(x.way == "narrow to float32" for x in plan._computation.steps):
+            warnings.warn(f"The plan for {plan._name} {plan._slowdown}.", stacklevel=2)
+        return plan
+
+    return search
