@@ -8,7 +8,8 @@ import platform
 import jax
 
 NAMES = """
-arithmetic audit compare elementary emulate linalg models policy reductions scaling tuning watch
+arithmetic audit compare elementary emulate linalg models policy reductions rewrite scaling tuning
+watch
 """.split()
 
 parser = argparse.ArgumentParser(description=__doc__)

@@ -1,4 +1,4 @@
-"""`repair` on a network with one bad normalisation, and `tune` on a transformer."""
+"""`repair` on a network with one bad normalisation, `tune` on a transformer, and both on a Llama."""
 
 import re
 import runpy
@@ -11,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 
 import lastbit as lb
-from benchmarks.timing import header, milliseconds, race, row
+from benchmarks.timing import header, milliseconds, race, row, seconds
 
 PROGRAMS = Path(__file__).parents[2] / "shared" / "cases" / "user_programs.py"
+LLAMA = PROGRAMS.with_name("llama.py")
 COMPILATIONS = []
 
 
@@ -84,6 +85,34 @@ def tunings():
         row(digits, f"{plan.digits:.2f}", f"{least:.2f}", share, *cost, f"{after / before:.2f}")
 
 
+def llama():
+    model = runpy.run_path(str(LLAMA))
+    header("task", "KL", "lines changed", "first call", "search over it", "time over plain")
+    for search, dtype, start, faults in (
+        (lb.repair, "bfloat16", 4000, ("rope",)),
+        (lb.tune, "float32", 0, ()),
+    ):
+        fun = partial(model["forward"], faults=faults)
+        args = model["load"](dtype=dtype), *model["prompt"](start=start)
+        jax.clear_caches()
+        first = seconds(partial(plain := jax.jit(fun), *args))
+        started = time.perf_counter()
+        plan = search(fun, metric="kl", tolerance=0.01)(*args)
+        cost = (time.perf_counter() - started) / first
+        before, after = race(
+            partial(plain, *args), partial(jax.jit(plan.apply(fun)), *args), rounds=15
+        )
+        figures = re.search(r"kl: (.*),", str(plan))[1]
+        row(
+            search.__name__,
+            figures,
+            len(plan.changes),
+            milliseconds(first),
+            f"{cost:.0f}",
+            f"{after / before:.2f}",
+        )
+
+
 def main():
     jax.monitoring.register_event_duration_secs_listener(
         lambda event, *_, **__: COMPILATIONS.append(event.endswith("backend_compile_duration"))
@@ -92,5 +121,7 @@ def main():
     print()
     if PROGRAMS.exists():
         tunings()
+        print()
+        llama()
     else:
-        print(f"The transformer is left out: it needs flax, optax and {PROGRAMS}.")
+        print(f"The transformer and the Llama are left out: they need flax, optax and {PROGRAMS}.")

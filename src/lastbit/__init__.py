@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from lastbit._compare.comparison import Comparison as Comparison
     from lastbit._compare.recording import record_activations as record_activations
     from lastbit._interpreter.errors import UnsupportedPrimitiveError as UnsupportedPrimitiveError
+    from lastbit._rewrite.result import Rewrite as Rewrite
+    from lastbit._rewrite.rewrite import rewrite as rewrite
     from lastbit._transforms.cast import cast as cast
     from lastbit._transforms.doubledouble import doubledouble as doubledouble
     from lastbit._transforms.emulate import emulate as emulate
@@ -44,6 +46,7 @@ _MODULES = {
     "Plan": "_tuning.plan",
     "Policy": "_transforms.policy",
     "Report": "_audit.report",
+    "Rewrite": "_rewrite.result",
     "TargetNotReachedError": "_tuning.plan",
     "UnsupportedPrimitiveError": "_interpreter.errors",
     "audit": "_audit.audit",
@@ -55,6 +58,7 @@ _MODULES = {
     "record_activations": "_compare.recording",
     "register_rule": "_transforms.user_rules",
     "repair": "_tuning.repair",
+    "rewrite": "_rewrite.rewrite",
     "sweep": "_audit.sweep",
     "tune": "_tuning.tune",
     "upcast": "_transforms.upcast",

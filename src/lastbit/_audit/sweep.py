@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from lastbit._audit.calls import Caller, caller_for, name_of, require_concrete
+from lastbit._audit.domain.between import has_range
 from lastbit._audit.program import Options, float64_words, results_of, rounded_like
 from lastbit._audit.report import Sweep
 from lastbit._engine.shards import placed_like, to_host
@@ -53,6 +54,8 @@ def sweep(
 
     @functools.wraps(fun, updated=())
     def swept(*args: P.args, **kwargs: P.kwargs) -> Sweep:
+        if has_range((args, kwargs)):
+            raise TypeError("A sweep takes arrays. Audit a range in each dtype instead.")
         shape, inputs = splitter.split(args, kwargs)
         if any(isinstance(x, DoubleDouble) for x in inputs):
             raise TypeError("A sweep rounds plain arrays. Pass x.to_array() for a DoubleDouble.")

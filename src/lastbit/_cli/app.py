@@ -11,7 +11,8 @@ from lastbit._cli.compare_command import compare_files
 from lastbit._cli.conform.command import TIMEOUT, Options, conform_cases, list_cases
 from lastbit._cli.conform.selection import Selection
 from lastbit._cli.errors import InputError
-from lastbit._cli.options import Limits, Measure, Schedule, checked_device
+from lastbit._cli.fix_command import fix_file
+from lastbit._cli.options import Limits, Measure, Schedule, bounds_of, checked_device
 from lastbit._cli.plan_commands import Request, repair_file, tune_file
 from lastbit._cli.run.command import run_script
 from lastbit._cli.saving import Destinations
@@ -53,12 +54,18 @@ PlanJson = Annotated[str | None, _option("FILE", "Save the plan as JSON, to appl
 PlanHtml = Annotated[str | None, _option("FILE", "Save the plan as a web page.")]
 Inputs = Annotated[
     Several,
-    typer.Argument(metavar="INPUT", help=".npy files in order; .npz, .safetensors by name."),
+    typer.Argument(
+        metavar="INPUT",
+        help=".npy files and ranges LOW..HIGH in order; .npz, .safetensors by name.",
+    ),
 ]
 Samples = Annotated[
     Several, _option("FILES", "The inputs of a further call, with commas between. Repeatable.")
 ]
-Dtype = Annotated[str | None, _option("NAME", "Convert float inputs to this dtype.")]
+Dtype = Annotated[
+    str | None,
+    _option("NAME", "Convert float inputs to this dtype. A range has float32 without it."),
+]
 Device = Annotated[
     str | None, _option("NAME", "Emulate the products of a v100, a100, ada, h100, b200 or tpu.")
 ]
@@ -186,6 +193,35 @@ def repair(
 
 
 @app.command()
+def fix(
+    target: Annotated[str, typer.Argument(metavar="FILE.py:FUNCTION", help="What to fix.")],
+    inputs: Inputs = None,
+    write: Annotated[bool, typer.Option("--write", help="Apply the patch.")] = False,
+    digits: Annotated[
+        float | None, _number("D", "Correct digits to reach. Default: all but one.")
+    ] = None,
+    gradient: Annotated[
+        bool, typer.Option("--gradient", help="Rewrite it even if only its gradient loses digits.")
+    ] = False,
+    device: Device = None,
+    metric: Metric = None,
+    tolerance: Tolerance = None,
+    outputs: Outputs = None,
+    elementwise: Elementwise = False,
+    seconds: Annotated[float | None, _number("S", "Stop each search then.")] = None,
+    dtype: Dtype = None,
+    json: Annotated[str | None, _option("FILE", "Save the rewrite or the plan as JSON.")] = None,
+    html: Annotated[str | None, _option("FILE", "Save it as a web page.")] = None,
+) -> None:
+    """Print a patch that gives a function its digits: a rewriting, a cast or a precision."""
+    measure = Measure(metric, outputs or [], elementwise, device)
+    request = Request(
+        target, inputs or [], [], digits, measure, tolerance, seconds, dtype, json, html
+    )
+    sys.exit(fix_file(request, gradient, write))
+
+
+@app.command()
 def tune(
     target: Annotated[str, typer.Argument(metavar="FILE.py:FUNCTION", help="What to tune.")],
     inputs: Inputs = None,
@@ -278,7 +314,9 @@ def conform(
 
 def main() -> None:
     try:
-        app(prog_name="lastbit")
+        # A space keeps a range such as -1..1 from being read as an option.
+        args = [f" {x}" if bounds_of(x) and "run" not in sys.argv[1:2] else x for x in sys.argv[1:]]
+        app(args, prog_name="lastbit")
     except InputError as error:
         print(error.line(), file=sys.stderr)
         sys.exit(2)

@@ -7,7 +7,7 @@ from typing import Any
 
 from lastbit._cli.collected import Collected, Entry, remarks
 from lastbit._cli.errors import InputError, blamed_on_input
-from lastbit._cli.options import Limits, Measure
+from lastbit._cli.options import Limits, Measure, bounds_of
 from lastbit._cli.saving import Destinations
 from lastbit._cli.target import load_function
 from lastbit._cli.threshold import shortfall
@@ -31,6 +31,8 @@ def audit_file(
         if sweep is not None and name != "device" and (value or type(value) is float):
             flag = name.replace("_", "-")
             raise InputError(f"--{flag} is for one audit, and does not go with --sweep.")
+    if sweep is not None and any(map(bounds_of, paths)):
+        raise InputError("--sweep takes files. For a range, choose one dtype with --dtype.")
     fun = measure.on_device(load_function(target))
     name = target.rpartition(":")[2]
     with blamed_on_input(f"Cannot audit {name}"):
@@ -70,12 +72,17 @@ def _repair_command(
     is_short = min_digits is not None and report._fewest_digits < min_digits
     if not phrases.needs_repair(report, is_wanted=is_short):
         return ""
-    words = [f"./{word}" if word.startswith("-") else word for word in (target, *paths)]
+    words = [
+        word.strip() if bounds_of(word) else f"./{word}" if word.startswith("-") else word
+        for word in (target, *paths)
+    ]
     if dtype is not None:
         words += ["--dtype", dtype]
     if is_short:
         words += ["--digits", f"{min_digits:.15g}"]
-    return shlex.join(["lastbit", "repair", *words, *flags])
+    return shlex.join(
+        ["lastbit", "fix" if any(map(bounds_of, paths)) else "repair", *words, *flags]
+    )
 
 
 def _audit(

@@ -1,4 +1,4 @@
-"""Reading `.npy`, `.npz` and `.safetensors` files into a function's arguments."""
+"""Reading ranges, and `.npy`, `.npz` and `.safetensors` files, into a function's arguments."""
 
 import contextlib
 import inspect
@@ -9,8 +9,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from lastbit._audit.domain.between import between
 from lastbit._audit.sweep import float_dtype, is_long_integer, round_input
 from lastbit._cli.errors import InputError
+from lastbit._cli.options import bounds_of
 from lastbit._formats import FLOAT64, is_inexact, real_dtype
 from lastbit._report.array_files import BadFile, position_of, read_arrays
 from lastbit._text import printable
@@ -55,6 +57,9 @@ def _load_arguments(fun: Callable[..., Any], paths: Sequence[str], dtype: np.dty
     unnamed: list[Any] = []
     named: dict[str, Any] = {}
     for path in paths:
+        if bounds := bounds_of(path):
+            unnamed.append(_range(path, bounds, dtype))
+            continue
         arrays = {
             name: _convert(stored, f"{path}[{name!r}]" if name else path, dtype)
             for name, stored in _read(path)
@@ -68,6 +73,13 @@ def _load_arguments(fun: Callable[..., Any], paths: Sequence[str], dtype: np.dty
             elif not _insert(named, name.split("/"), array):
                 raise InputError(f"{path} gives {name!r} a second time.")
     return _bind(fun, unnamed, named)
+
+
+def _range(text: str, bounds: tuple[float, float], dtype: np.dtype | None) -> Any:
+    try:
+        return between(*bounds, dtype=dtype or "float32")
+    except ValueError as error:
+        raise InputError(f"{text.strip()}: {error}") from error
 
 
 def _is_argument(fun: Callable[..., Any], name: str | None) -> bool:

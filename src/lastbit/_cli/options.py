@@ -1,5 +1,6 @@
 """The options that say how a result is judged, and how much an audit may cost."""
 
+import os
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -60,6 +61,16 @@ class Measure:
         outputs = [word for path in self.outputs for word in ("--outputs", path)]
         device = ["--device", self.device] if self.device else []
         return outputs + ["--elementwise"] * self.elementwise + device
+
+
+def bounds_of(text: str) -> tuple[float, float] | None:
+    """Those of an input that is written LOW..HIGH, and names no file."""
+    low, dots, high = text.partition("..")
+    try:
+        is_range = dots and not high.startswith(".") and not os.path.exists(text)
+        return (float(low), float(high)) if is_range else None
+    except ValueError:
+        return None
 
 
 def checked_device(name: str) -> str:

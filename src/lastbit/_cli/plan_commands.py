@@ -23,12 +23,13 @@ if TYPE_CHECKING:
 _IN_A_SHELL = {
     "pass allow_float64=True": "leave out --no-float64",
     "Pass allow_float64=True": "Leave out --no-float64",
+    "pass gradient=True": "pass --gradient",
 }
 
 
 @dataclass(frozen=True)
 class Request:
-    """The options that both commands take."""
+    """The options that these commands share with `lastbit fix`."""
 
     target: str
     inputs: Sequence[str]
@@ -91,7 +92,7 @@ def _plan_file(verb: str, result: str, search: Callable[..., Any], request: Requ
     fun = request.measure.on_device(load_function(request.target))
     with blamed_on_input(f"Cannot {verb} {name}"):
         plan, miss, needs_x64 = _search(search, fun, request)
-    usage = [] if math.isnan(plan.digits) else _usage(request.json, name, result, needs_x64)
+    usage = [] if math.isnan(plan.digits) else usage_of(request.json, name, result, needs_x64)
     Styled.of(str(plan).split("\n")).show(sys.stdout)
     files.save(json=plan.to_json, html=lambda: _page(name, plan, miss, usage))
     Styled.of(["", *usage]).show(sys.stdout)
@@ -125,13 +126,16 @@ def _search(
         try:
             return find(*args, **kwargs), "", turned_on
         except TargetNotReachedError as error:
-            why = str(error).replace("\n", " ")
-            for python, shell in _IN_A_SHELL.items():
-                why = why.replace(python, shell)
-            return error.plan, why, turned_on
+            return error.plan, in_a_shell(str(error)), turned_on
 
 
-def _usage(saved: str | None, name: str, result: str, needs_x64: bool) -> list[str]:
+def in_a_shell(message: str) -> str:
+    for python, shell in _IN_A_SHELL.items():
+        message = message.replace(python, shell)
+    return message.replace("\n", " ")
+
+
+def usage_of(saved: str | None, name: str, result: str, needs_x64: bool) -> list[str]:
     if saved is None:
         return ["To apply this plan, save it with --json FILE."]
     return [
@@ -144,4 +148,4 @@ def _usage(saved: str | None, name: str, result: str, needs_x64: bool) -> list[s
 def _page(name: str, plan: Plan, miss: str, usage: Sequence[str]) -> str:
     from lastbit._render import page
 
-    return page.document(name, [page.plan(str(plan).split("\n"), miss, usage)], "plan")
+    return page.document(name, [page.plan(str(plan).split("\n"), miss, usage, plan.patch)], "plan")

@@ -24,10 +24,14 @@ class Destinations:
 
     def save(self, **renderers: Callable[[], str]) -> None:
         for flag, path in self.paths.items():
-            try:
-                _replace(path, (renderers[flag]() + "\n").encode(errors="backslashreplace"))
-            except OSError as error:
-                raise InputError(f"Cannot write {path}: {error.strerror}.") from error
+            replace_file(path, (renderers[flag]() + "\n").encode(errors="backslashreplace"))
+
+
+def replace_file(path: Path, content: bytes) -> None:
+    try:
+        _replace(path, content)
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}.") from error
 
 
 def _replace(path: Path, content: bytes) -> None:

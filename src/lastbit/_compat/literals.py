@@ -94,3 +94,9 @@ def tracing_literals() -> Any:
     setting = config.hlo_source_file_canonicalization_regex
     is_marked = (setting.value or "").startswith(_MARK)
     return setting(setting.value if is_marked else f"{_MARK}{setting.value or '(?!)'}")
+
+
+def tracing_apart(mark: int) -> Any:
+    """A context that shares its traces only with those of the same `mark`."""
+    setting = config.hlo_source_file_canonicalization_regex
+    return setting(f"{setting.value or '(?!)'}(?#{mark})")

@@ -144,3 +144,14 @@ def static_arguments(fun: Any) -> tuple[Any, Any]:
     """The `static_argnums` and `static_argnames` of a jitted function; None for any other."""
     info = getattr(fun, "_jit_info", None) if isinstance(fun, jax.stages.Wrapped) else None
     return (info.static_argnums, info.static_argnames) if info else (None, None)
+
+
+def variable_of(value: Any) -> Any:
+    """The jaxpr's variable that a tracer stood for, beneath any `vmap` or `grad`; or None."""
+    while isinstance(value, core.Tracer):
+        value = (
+            getattr(value, "primal", None)
+            if hasattr(type(value), "primal")
+            else getattr(value, "val", None)
+        )
+    return value if isinstance(value, core.Var) else None

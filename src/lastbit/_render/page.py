@@ -50,9 +50,22 @@ def _plots(timeline: Timeline) -> Any:
     return charts.over_calls(timeline.in_order())
 
 
-def plan(lines: Sequence[str], warning: str, usage: Sequence[str]) -> Markup:
-    """A plan as it prints, and how to apply it."""
-    return _render("plan", lines=lines, warning=warning, usage=usage)
+def plan(lines: Sequence[str], warning: str, usage: Sequence[str], patch: str | None) -> Markup:
+    """A plan as it prints, how to apply it, and its patch."""
+    return _render("plan", lines=lines, warning=warning, usage=usage, patch=patch)
+
+
+def rewrite(
+    headline: str, notes: Sequence[str], plots: Sequence[Any], source: str, patch: str | None
+) -> Markup:
+    return _render(
+        "rewrite",
+        headline=headline,
+        notes=notes,
+        plots=plots[:_MOST_RANGES],
+        source=source,
+        patch=patch,
+    )
 
 
 def comparison(compared: ComparisonData) -> Markup:

@@ -53,6 +53,11 @@ def summary(survey: Survey | None) -> str:
     )
 
 
+def shares(before: float, after: float, arguments: Sequence[Profile]) -> str:
+    worst = f" It is worst at {point(arguments)}." * bool(arguments)
+    return f"A digit or more was lost at {_share(before)} of the random inputs, and now at {_share(after)}.{worst}"
+
+
 def plan_note(arguments: Sequence[Profile], count: int, is_complete: bool) -> str:
     among = f"all {count:,} inputs" if is_complete else f"the {count:,} inputs that a search tried"
     return f"Of {among}, the plan is worst at {point(arguments)}."

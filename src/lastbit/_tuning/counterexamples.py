@@ -13,7 +13,6 @@ from lastbit._render import ranges as words
 from lastbit._tuning.goal import Sample
 from lastbit._tuning.plan import Plan, TargetNotReachedError, applied
 from lastbit._tuning.search import Search
-from lastbit._tuning.ways import WAYS
 
 _MOST_ROUNDS = 12
 _WORST, _RANDOM = 3, 3  # points that each round adds; a metric may be worst anywhere
@@ -47,7 +46,7 @@ def plan_for_ranges(
             plan, failure = find(search), ""
         except TargetNotReachedError as error:
             plan, failure = error.plan, error.plan._notes[-1]
-        ways = {n: WAYS[step.way] for n, step in enumerate(plan._computation.steps) if step.way}
+        ways = plan._ways
         own = [note for note in search.own_notes if not failure]
         search = challenged(applied(plan._arithmetic, ranges.ranged.fun, *ranges.ranged.statics))
         if search.check(ways).spare >= 0:

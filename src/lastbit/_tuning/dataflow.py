@@ -34,7 +34,7 @@ class Dataflow:
         self.operands: list[list[int]] = [[] for _ in numbers]  # the sites that made each operand
         inputs = [0] * (len(jaxpr.invars) - arguments)
         inputs += [1 << len(numbers) + i for i in range(arguments)]
-        self._follow(jaxpr, inputs, None)
+        self.results = self._follow(jaxpr, inputs, None)
 
     def _follow(self, jaxpr: Any, inputs: list[int], caller: Site | None) -> list[int]:
         return propagate(jaxpr, inputs, self._through, 0, caller)

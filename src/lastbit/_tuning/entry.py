@@ -21,6 +21,21 @@ from lastbit._tuning.plan import Plan, TargetNotReachedError
 from lastbit._tuning.search import Search
 
 
+def _with_patch(plan: Plan, search: Search) -> Plan:
+    if not plan._ways:
+        return plan
+    # Imported late: libcst takes a moment to load.
+    from lastbit._patches.files import NoPatch
+    from lastbit._patches.versions import diff_of
+    from lastbit._tuning.patch import patched
+
+    try:
+        files = patched(search, plan._ways).changes
+    except NoPatch as why:
+        return replace(plan, _why_no_patch=str(why))
+    return replace(plan, patch=diff_of(files), _files=files)
+
+
 def searching(
     fun: Callable[..., Any],
     find: Callable[[Search], Plan],
@@ -61,6 +76,8 @@ def searching(
                 plan = plan_for_ranges(RangeSearch(ranged), search_on, find)
             else:
                 plan = find(search_on([Sample(args, kwargs)]))
+            step("writing the patch", 0.95)
+            plan = _with_patch(plan, latest[0])
         if plan._slowdown and any(x.way == "narrow to float32" for x in plan._computation.steps):
             warnings.warn(f"The plan for {plan._name} {plan._slowdown}.", stacklevel=2)
         return plan

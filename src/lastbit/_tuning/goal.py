@@ -1,6 +1,7 @@
 """The samples, their references, and how near a function comes to what was asked for."""
 
 import functools
+import itertools
 import math
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -80,6 +81,7 @@ class Score:
     spare: float  # digits beyond those asked for, at the worst leaf; -inf for a wrong integer
     seconds: float
     metric: float | None  # the largest
+    leaves: Sequence[Sequence[float]]  # the digits of each, on each sample
     worst: tuple[
         "Trial", Sequence[Sequence[Any]]
     ]  # the sample with the least to spare, and its results
@@ -133,6 +135,7 @@ class Goal:
         ]
         self._splitter = ArgumentSplitter(fun, *statics)
         self._shape, inputs = self._splitter.split(*first)
+        self.first_call = self._shape, inputs
         self._inputs = [self._flat(sample) for sample in self.samples]
         self.jaxprs: list[Any] = []  # of `fun` itself, one for each signature
         self.constants: list[Sequence[Any]] = []  # the first inputs of each
@@ -220,14 +223,17 @@ class Goal:
         if any(_compat.needs_an_accelerator(site.equation) for site in sites_of(self.jaxprs[0])):
             fun = extend(fun, Plain(), None, *self.statics)  # which interprets the kernel
         compiled = jax.jit(self._with_judged(fun), compiler_options=options)
-        digits, spares, metric = math.inf, [], None
+        leaves: list[list[float]] = []
+        spares: list[float] = []
+        metric = None
         for inputs, trial in zip(self._inputs, self.trials, strict=True):
             values, spare = (
                 [[for_the_engine(x)] for x in jax.tree.leaves(compiled(*inputs))],
                 math.inf,
             )
+            leaves.append([])
             for output in (target.output for target in trial.measured(values).values()):
-                digits = min(digits, output.digits)
+                leaves[-1].append(output.digits)
                 spare = min(spare, output.digits - self.wish.digits_for(output.dtype))
             spare = spare if trial.has_right_integers(values) else -math.inf
             if self.wish.metric:
@@ -241,7 +247,8 @@ class Goal:
             spares.append(spare)
         runs = 1 if self._calls_back else 30  # each one repeats the function's prints
         seconds = _seconds(compiled, jax.device_put(self._inputs[0]), runs)
-        return Score(digits, min(spares), seconds, metric, worst)
+        digits = min(itertools.chain(*leaves), default=math.inf)
+        return Score(digits, min(spares), seconds, metric, leaves, worst)
 
     def lines_at_fault(self, score: Score) -> set[tuple[str, int]]:
         """Those that an audit of the worst sample would advise to widen."""

@@ -13,7 +13,7 @@ import jax
 from lastbit import _compat
 from lastbit._arithmetics.accumulating import EXACT, PAIRS
 from lastbit._arithmetics.per_site import PerSite
-from lastbit._arithmetics.treatments import Action
+from lastbit._arithmetics.treatments import Action, Treatment
 from lastbit._report import records, storage
 from lastbit._text import printable
 from lastbit._transforms.staging import extend
@@ -67,6 +67,8 @@ class Plan:
     Attributes:
         digits: the fewest correct digits of any float result on any sample, measured on the
             compiled function. It holds for those samples, and is no proof.
+        patch: a unified diff that makes the same changes in the source, with casts or
+            `precision=`, and meets the same goal. None if no patch can be written.
     """
 
     digits: float
@@ -78,6 +80,10 @@ class Plan:
     _allow_float64: bool = field(repr=False)
     _computation: Computation = field(repr=False)
     _notes: tuple[str, ...] = field(repr=False, default=())
+    patch: str | None = field(repr=False, default=None)
+    _why_no_patch: str = field(repr=False, default="")
+    # By path, the bytes of each patched file before and after. They are not stored.
+    _files: Any = field(repr=False, default=None, compare=False)
 
     @property
     def changes(self) -> list[Change]:
@@ -91,6 +97,10 @@ class Plan:
     @functools.cached_property
     def _arithmetic(self) -> PerSite:
         return arithmetic_of(self._computation, self._allow_float64)
+
+    @property
+    def _ways(self) -> dict[int, Treatment]:
+        return {n: WAYS[step.way] for n, step in enumerate(self._computation.steps) if step.way}
 
     def apply(
         self,
@@ -132,12 +142,22 @@ class Plan:
         lines += [f"time: {before:.3g} ms before, {after:.3g} ms after", *self._notes]
         return "\n".join(map(printable, lines))
 
+    def to_html(self) -> str:
+        """The plan and its patch as one page, which needs no network and runs no script."""
+        from lastbit._render import page
+
+        lines = str(self).split("\n")
+        return page.document(self._name, [page.plan(lines, "", [], self.patch)], "plan")
+
     def to_json(self) -> str:
         """The whole plan, as strict JSON."""
         stored = {"format": _FORMAT, "version": VERSION, **records.encode(self)}
+        del stored["files"]
         if not self._computation.details:  # it was loaded from version 1, and goes back to that
             stored["version"] = 1
-            del stored["computation"]["details"]
+            del stored["computation"]["details"], stored["patch"], stored["why_no_patch"]
+            for step in stored["computation"]["steps"]:
+                del step["column"]
         return json.dumps(stored, allow_nan=False, indent=1)
 
     @classmethod
@@ -147,7 +167,7 @@ class Plan:
         Raises:
             ValueError: the text is not such a plan, or comes from a later format.
         """
-        data = storage.parse(text, "plan")
+        data = storage.parse(text, "plan") | {"files": None}
         storage.require_format(data, "plan", VERSION)
         try:
             plan: Plan = records.decode(data, cls, "plan")

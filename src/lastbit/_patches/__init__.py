@@ -1,0 +1,1 @@
+"""Edits of the source files of a traced function, and running the function with them."""

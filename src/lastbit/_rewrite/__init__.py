@@ -1,0 +1,1 @@
+"""`lastbit.rewrite`: the same mathematics, in a form that keeps its digits."""

@@ -1,0 +1,221 @@
+"""Writing a new form of a formula into the user's source, as the smallest edit that does it."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from types import ModuleType
+from typing import Any
+
+import libcst as cst
+import libcst.matchers as m
+from flint import arb
+
+from lastbit._interpreter.sites import Site
+from lastbit._patches.edits import Edits
+from lastbit._patches.files import NoPatch, SourceFile
+from lastbit._patches.places import Place, Vocabulary, names_in
+from lastbit._patches.versions import Trace
+from lastbit._rewrite.formulas.expressions import ZERO, Expr, nodes
+from lastbit._rewrite.formulas.operations import OPERATIONS
+from lastbit._rewrite.formulas.truth import bits, exact_function
+from lastbit._rewrite.printing import Printer, Text
+from lastbit._rewrite.reading import Reading
+from lastbit._rewrite.spelling import Speller
+
+_LONGEST_IN_PLACE = 300  # characters, where no statement can go before the expression
+_SAME = 1e-6  # relative: a series is only as good as its dtype
+_FORMULA_OPS = OPERATIONS.keys() | {"leaf", "number", "named", "pi", "power", "series", "where"}
+_BRANCHES = m.If() | m.IfExp() | m.Match()
+_BINDS = m.AssignTarget() | m.AugAssign() | m.AnnAssign() | m.For() | m.NamedExpr()
+
+
+def _are_equal(a: Expr, b: Expr, points: Sequence[dict[Expr, float]]) -> bool:
+    if a is b:
+        return True
+    if (
+        not points
+        or not b.leaves <= points[0].keys()
+        or any(x.op not in _FORMULA_OPS for x in nodes(b))
+    ):
+        return False
+    with bits(2560):
+        run = exact_function([a, b], list(points[0]))
+        pairs = [run(*map(arb, point.values())) for point in points]
+        return all(abs(x - y) <= _SAME * abs(x) for x, y in pairs)
+
+
+def with_shape_of(old: Expr, new: Expr, reading: Reading) -> Expr:
+    """An input that has cancelled out may still be what gives the result its shape."""
+    lost = (
+        x
+        for x in nodes(old)
+        if x.op == "leaf" and x not in new.leaves and x not in reading.reductions
+    )
+    for leaf in lost if all(x.op in _FORMULA_OPS for x in nodes(new)) else ():
+        zeros = Expr("zeros_like", leaf)
+        new = zeros if new is ZERO else Expr("add", new, zeros)
+    return new
+
+
+class Placer:
+    """It knows that two forms are the same mathematics by their values at the `points`."""
+
+    def __init__(self, trace: Trace, reading: Reading, points: Sequence[dict[Expr, float]]) -> None:
+        self._trace, self._reading, self._points = trace, reading, points
+        self._vocabularies: dict[Any, Vocabulary] = {}
+
+    def edits(self, *pairs: tuple[Expr, Expr]) -> dict[SourceFile, Edits]:
+        """Each pair is an old form and a new one. It raises `NoPatch` if one has no place."""
+        found: dict[SourceFile, Edits] = {}
+        for place, text, lines, unused in (x for pair in pairs for x in self._changes(*pair)):
+            own = found.setdefault(place.file, Edits())
+            if place.node not in own.changes:
+                own.changes[place.node] = functools.partial(
+                    lambda code, _: cst.parse_expression(code), text
+                )
+                for statement, line in lines:
+                    own.preludes.setdefault(statement, []).append(line)
+                own.imports |= self._vocabularies[place.function].imports
+                own.may_be_unused |= unused
+        return found
+
+    def _changes(self, old: Expr, new: Expr) -> list[Any]:
+        if old is new:
+            return []
+        orders = [new.args, new.args[::-1]][: 1 + (new.op in ("add", "mul"))]
+        for operands in (
+            orders
+            if (old.op, old.value, len(old.args)) == (new.op, new.value, len(new.args)) and old.args
+            else ()
+        ):
+            pairs = list(zip(old.args, operands, strict=True))
+            if all(_are_equal(a, b, self._points) for a, b in pairs):
+                try:
+                    return [change for pair in pairs for change in self._changes(*pair)]
+                except NoPatch:
+                    break
+        sites = {
+            self._trace.stack(s): s for s in self._reading.makers.get(old, ()) if not s.is_backward
+        }
+        failure, found = (
+            NoPatch("The formula is made by autodiff or by a library, and not by a line of yours."),
+            [],
+        )
+        for site in sites.values():
+            for depth in reversed(range(len(self._trace.stack(site)))):
+                try:
+                    found.append(
+                        self._change(old, with_shape_of(old, new, self._reading), site, depth)
+                    )
+                    break
+                except NoPatch as why:
+                    failure = why
+        if not found:
+            raise failure
+        return found
+
+    def _change(self, old: Expr, new: Expr, site: Site, depth: int) -> Any:
+        speller = Speller(self._trace, self._reading, old, site, depth)
+        place, spelled = speller.place, speller.spellings()
+        spelled = {x: text for x, text in spelled.items() if x is not old or old in nodes(new)}
+        if place.function not in self._vocabularies:
+            self._vocabularies[place.function] = Vocabulary.at(place)
+        vocabulary = self._vocabularies[place.function].copy()
+        lines = list(self._saved(speller, new, spelled, vocabulary))
+        used = [x for x in nodes(new, stops=spelled.__contains__) if x in spelled]
+        opened = self._opened(old, set(used))
+        unused = {p.statement for x in opened for p in self._require_fixed(speller, x, site, depth)}
+        printer = Printer(vocabulary, spelled, speller.axis, speller.picked, place.takes_statements)
+        (text,) = printer.print(new)
+        if len(text.code) > _LONGEST_IN_PLACE:
+            raise NoPatch(
+                f"The new formula needs several lines, and {place} cannot take statements."
+            )
+        lines += [(place.statement, line) for line in printer.lines]
+        self._vocabularies[place.function] = vocabulary
+        return place, text.code, lines, unused - {place.statement}
+
+    def _saved(
+        self, speller: Speller, new: Expr, spelled: dict[Expr, Text], vocabulary: Vocabulary
+    ) -> Iterator[tuple[Any, str]]:
+        """A variable that is assigned again before the place is kept under another name."""
+        place, moment = speller.place, speller.moment
+        earlier = [x for x in place.moments if x.call == moment.call and x.line < moment.line]
+        block = place.around[place.around.index(place.statement) + 1]
+        for leaf in (
+            x for x in nodes(new, stops=spelled.__contains__) if x.op == "leaf" and x not in spelled
+        ):
+            for then in reversed(earlier):
+                lines = [
+                    s
+                    for s in getattr(block, "body", ())
+                    if isinstance(s, cst.SimpleStatementLine)
+                    and place.file.positions[s].start.line == then.line
+                ]
+                if lines and (name := speller.variables(then).get(leaf)):
+                    spelled[leaf] = Text(vocabulary.fresh(f"{name}_before"))
+                    yield lines[0], f"{spelled[leaf].code} = {name}"
+                    break
+
+    def _opened(self, old: Expr, used: set[Expr]) -> list[Expr]:
+        """The parts of `old` that the new form relies on the definitions of."""
+        found = [x for x in nodes(old, stops=used.__contains__) if x is old or x not in used]
+        inner = (
+            self._reading.reductions[x].operand for x in found if x in self._reading.reductions
+        )
+        return [x for x in found if x.leaves and (x.args or x in self._reading.reductions)] + [
+            y for operand in inner if operand not in used for y in self._opened(operand, used)
+        ]
+
+    def _require_fixed(self, speller: Speller, x: Expr, site: Site, depth: int) -> list[Place]:
+        """The lines that compute `x`. Another call must not be able to compute it otherwise."""
+        place = speller.place
+        makers = [p for p in speller.places_of(x) if p.function is place.function]
+        frames = [self._trace.stack(s)[::-1] for s in self._reading.makers.get(x, ())]
+        outer = self._trace.stack(site)[::-1][:depth]
+        if frames and not any(stack[:depth] == outer and len(stack) > depth for stack in frames):
+            raise NoPatch(f"The formula at {place} relies on what this caller passes to it.")
+        helpers = (
+            self._trace.place(f)
+            for stack in frames
+            if stack[:depth] == outer
+            for f in stack[depth + 1 :]
+        )
+        if any(helper and m.findall(helper.function, _BRANCHES) for helper in helpers) or (
+            makers and not any(_is_fixed(p, place) for p in makers)
+        ):
+            raise NoPatch(f"Python may compute a part of the formula at {place} in another way.")
+        return makers
+
+
+def _is_fixed(maker: Place, place: Place) -> bool:
+    """Whether `maker` always runs before `place`, with nothing conditional between them."""
+    callee = getattr(maker.node, "func", None)
+    while isinstance(callee, cst.Attribute) and not isinstance(callee.value, cst.Name):
+        callee = callee.value
+    variables = maker.visits[0].locals
+    if (
+        isinstance(callee, cst.Name)
+        and callee.value in maker.visits[0].code.co_varnames[: maker.visits[0].code.co_argcount]
+    ):
+        return isinstance(variables.get(callee.value), ModuleType)
+    own = [x for x in maker.around if x not in (place.node, *place.around)]
+    if any(
+        isinstance(x, cst.IfExp | cst.BooleanOperation | cst.BaseCompoundStatement) for x in own
+    ):
+        return False
+    first, last = (place.file.positions[p.statement].start.line for p in (maker, place))
+    assigned = set().union(
+        *(names_in(getattr(x, "target", x)) for x in m.findall(maker.statement, _BINDS))
+    )
+    between = (
+        x
+        for x in m.findall(place.function, m.If() | m.For() | m.While() | m.Try() | m.Match())
+        if first < place.file.positions[x].start.line <= last
+    )
+    rebound = (
+        names_in(getattr(y, "target", y))
+        for x in between
+        for y in m.findall(x, _BINDS)
+        if x not in place.around or isinstance(x, cst.For | cst.While)
+    )
+    return first <= last and not any(names & assigned for names in rebound)

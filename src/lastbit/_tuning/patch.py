@@ -1,0 +1,251 @@
+"""A plan as an edit of the user's source: casts to another dtype and back, and `precision=`."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import libcst as cst
+import libcst.matchers as m
+import numpy as np
+
+from lastbit._arithmetics.treatments import Action, Treatment
+from lastbit._formats import FLOAT32, FLOAT64, is_complex, precision
+from lastbit._interpreter.arithmetic import has_float_dtype
+from lastbit._interpreter.sites import Site, sites_of
+from lastbit._patches.edits import ATOM, Edits, enclosed
+from lastbit._patches.files import NoPatch, SourceFile
+from lastbit._patches.places import Place, Vocabulary, evaluated
+from lastbit._patches.versions import Trace, Version
+from lastbit._tuning.dataflow import Dataflow, members
+from lastbit._tuning.search import Search
+from lastbit._tuning.ways import NAMES
+
+_TAKE_A_PRECISION = frozenset(
+    "conv conv_general_dilated convolve correlate dot dot_general einsum inner matmul tensordot vdot".split()
+)
+_CAST = m.Call(m.Attribute(attr=m.Name("astype")))
+_RESULT = -1  # as a reader
+
+
+def _dtype_for(way: Treatment, unit: Site) -> np.dtype:
+    """The plain dtype that does what the way does, or more."""
+    floats = [a.dtype for a in unit.in_avals + unit.out_avals if has_float_dtype(a)]
+    next_wider = FLOAT32 if min(map(precision, floats)) < 24 else FLOAT64
+    dtypes = {
+        "float32": FLOAT32,
+        "float64": FLOAT64,
+        "add in float32": FLOAT32,
+        "add in float64": FLOAT64,
+    }
+    if way.action is Action.UNFUSE and FLOAT64 not in floats:
+        dtypes[NAMES[way]] = next_wider
+    if isinstance(way.dtype, np.dtype) and way.dtype.itemsize > 1:
+        dtypes[NAMES[way]] = way.dtype
+    if NAMES[way] not in dtypes or any(map(is_complex, floats)):
+        raise NoPatch(f"No cast does what the plan does at {unit.where()} ({NAMES[way]}).")
+    if dtypes[NAMES[way]] == FLOAT64 and not jax.enable_x64.value:
+        raise NoPatch(
+            f"The plan needs float64 at {unit.where()}, and JAX casts to that only with "
+            "jax_enable_x64 on."
+        )
+    return dtypes[NAMES[way]]
+
+
+def _cast(dtype: str, node: Any) -> Any:
+    if m.matches(node, _CAST):
+        return node.with_changes(args=[cst.Arg(cst.parse_expression(dtype))])
+    return _cast_again(dtype, node)
+
+
+def _cast_again(dtype: str, node: Any, convert: str = "") -> Any:
+    """A Python number has no methods, so what may be one goes through a function."""
+    if convert:
+        return cst.Call(
+            cst.parse_expression(convert), [cst.Arg(node), cst.Arg(cst.parse_expression(dtype))]
+        )
+    method = cst.Attribute(enclosed(node, ATOM), cst.Name("astype"))
+    return cst.Call(method, [cst.Arg(cst.parse_expression(dtype))])
+
+
+def _with_precision(matmul: str, node: Any) -> Any:
+    if isinstance(node, cst.BinaryOperation):
+        operands = [cst.Arg(x.with_changes(lpar=(), rpar=())) for x in (node.left, node.right)]
+        node = cst.Call(cst.parse_expression(matmul), operands)
+    (highest,) = cst.parse_expression('f(precision="highest")').args  # type: ignore[attr-defined]
+    others = [x for x in node.args if not m.matches(x, m.Arg(keyword=m.Name("precision")))]
+    return node.with_changes(args=[*others, highest])
+
+
+class _Patcher:
+    def __init__(self, search: Search, trace: Trace) -> None:
+        self._search, self._trace = search, trace
+        self.edits: dict[SourceFile, Edits] = {}
+        self._vocabulary = functools.cache(Vocabulary.at)
+        numbers, jaxpr = {unit.key: n for n, unit in enumerate(search.units)}, search.goal.jaxprs[0]
+        flow = Dataflow(jaxpr.jaxpr, numbers, len(jaxpr.in_avals))
+        self._operands = [[set(members(sites)) for sites in each] for each in flow.operands]
+        self._readers: dict[int, set[int]] = {}
+        for reader, operands in [
+            *enumerate(self._operands),
+            (_RESULT, list(map(members, flow.results))),
+        ]:
+            for source in (source for sources in operands for source in sources):
+                self._readers.setdefault(source, set()).add(reader)
+        self._frames = [next(iter(trace.stack(unit)), None) for unit in search.units]
+        self._made = {
+            stack[0]: site.out_avals[-1]
+            for site in sites_of(jaxpr, opens=lambda site: site.key not in numbers)
+            if site.out_avals and not site.is_backward and (stack := trace.stack(site))
+        }
+
+    def _place(self, frame: Any) -> Place:
+        if frame is None or (place := self._trace.place(frame)) is None:
+            raise NoPatch("The plan changes an operation that is no expression of your source.")
+        return place
+
+    def _name(self, place: Place, path: str) -> str:
+        text = self._vocabulary(place)(path)
+        self._edits(place).imports |= self._vocabulary(place).imports
+        return text
+
+    def _edits(self, place: Place) -> Edits:
+        return self.edits.setdefault(place.file, Edits())
+
+    def at_highest(self, units: list[int]) -> None:
+        for place in map(self._place, dict.fromkeys(self._frames[n] for n in units)):
+            callee = getattr(place.node, "func", None)
+            function = callee and evaluated(callee, place.visits[0])
+            is_of_jax = getattr(function, "__module__", "").startswith("jax")
+            if not callee or (is_of_jax and function.__name__ in _TAKE_A_PRECISION):
+                matmul = "" if callee else self._name(place, "jax.numpy.matmul")
+                self._edits(place).then(place.node, functools.partial(_with_precision, matmul))
+            else:
+                context = self._name(place, "jax.default_matmul_precision")
+                self._edits(place).contexts[place.statement] = f'{context}("highest")'
+
+    def _units_at(self, frame: Any) -> set[int]:
+        return {n for n, own in enumerate(self._frames) if own == frame}
+
+    def _reading(self, frame: Any) -> set[Any]:
+        """The frames that read its value. None stands for the function's result."""
+        units, sites = self._units_at(frame), self._search.units
+        readers = {r for n in units if not sites[n].is_backward for r in self._readers.get(n, ())}
+        forward = (r for r in readers - units if r == _RESULT or not sites[r].is_backward)
+        return {None if r == _RESULT else self._frames[r] for r in forward}
+
+    def _aval(self, place: Place, node: Any) -> Any:
+        made = (
+            a
+            for f, a in self._made.items()
+            if f.file_name == place.file.name and place.file.node_at(f) is node
+        )
+        value = next(made, None) or evaluated(node, place.visits[0])
+        return value if hasattr(value, "dtype") and hasattr(value, "shape") else None
+
+    def _back(self, place: Place, dtype: np.dtype, may_be_cast: bool) -> str:
+        """An argument's dtype keeps the code general, unless an edit elsewhere casts that argument."""
+        moment, code = place.visits[0], place.visits[0].code
+        first = next(x for x in place.moments if x.call == moment.call).locals
+        for name in () if may_be_cast else code.co_varnames[: code.co_argcount]:
+            x = moment.locals.get(name)
+            if isinstance(x, jax.Array) and x is first.get(name) and x.dtype == dtype and x.shape:
+                return f"{name}.dtype"
+        return self._name(place, f"jax.numpy.{dtype.name}")
+
+    def in_dtypes(self, dtypes: Mapping[int, np.dtype], narrows: bool) -> None:
+        """An expression's operands are cast, and its value is cast back unless its readers want it."""
+        chosen: dict[Any, np.dtype] = {}
+        for n, dtype in sorted(dtypes.items(), key=lambda item: item[1].itemsize):
+            chosen[self._frames[n]] = dtype
+        for frame in chosen if narrows else ():
+            if any(
+                n not in dtypes and _is_like(self._search.units, n, dtypes, self._units_at(frame))
+                for n in self._units_at(frame)
+            ):
+                raise NoPatch(
+                    f"The plan does not narrow {self._place(frame)} each time that it runs."
+                )
+        # A value that is wanted in both dtypes is cast back after its other readers.
+        for frame, dtype in list(chosen.items()) if not narrows else ():
+            readers = self._reading(frame)
+            if readers & chosen.keys() and None not in readers:
+                chosen |= {
+                    other: dtype
+                    for other in readers - chosen.keys()
+                    if not m.matches(self._place(other).node, _CAST)
+                }
+        stays = {
+            frame: all(
+                chosen[r] == dtype if r in chosen else r and m.matches(self._place(r).node, _CAST)
+                for r in self._reading(frame)
+            )
+            for frame, dtype in chosen.items()
+        }
+        nodes = {self._place(frame).node for frame in chosen if stays[frame]}
+        functions = {(frame.file_name, frame.function_name) for frame in chosen}
+        for frame, dtype in chosen.items():
+            place, units = self._place(frame), self._units_at(frame)
+            edits, name = self._edits(place), self._name(place, f"jax.numpy.{dtype.name}")
+            fed = [
+                all(stays.get(self._frames[s]) for s in sources if s < len(self._frames))
+                and max(sources) < len(self._frames)
+                for n in units
+                if not self._search.units[n].is_backward
+                for sources in self._operands[n]
+                if sources - units
+            ]
+            promotes = isinstance(place.node, cst.BinaryOperation | cst.AugAssign) and not narrows
+            if m.matches(place.node, _CAST):
+                edits.then(place.node, functools.partial(_cast, name))
+            elif not (any(fed) and len(units) == 1 if promotes else False) and not (
+                fed and all(fed)
+            ):
+                arrays = [
+                    x
+                    for x in place.operands()
+                    if x not in nodes
+                    and (a := self._aval(place, x)) is not None
+                    and has_float_dtype(a)
+                    and a.dtype != dtype
+                ]
+                for operand in arrays[-1:] if isinstance(place.node, cst.AugAssign) else arrays:
+                    is_scalar = not self._aval(place, operand).shape and isinstance(
+                        operand, cst.Name
+                    )
+                    convert = self._name(place, "jax.numpy.asarray") if is_scalar else ""
+                    edits.then(operand, functools.partial(_cast_again, name, convert=convert))
+            made = self._made.get(frame)
+            is_cast_next = (
+                m.matches(place.around[1], _CAST) and place.around[1].func is place.around[0]
+            )
+            if not stays[frame] and has_float_dtype(made) and not is_cast_next:
+                back = self._back(place, made.dtype, len(functions) > 1)
+                edits.then(place.node, functools.partial(_cast_again, back))
+
+
+def _is_like(units: list[Site], n: int, changed: Mapping[int, Any], others: set[int]) -> bool:
+    return any(units[k].name == units[n].name for k in others if k in changed)
+
+
+def patched(search: Search, ways: Mapping[int, Treatment]) -> Version:
+    """The function with the plan written into its source. It meets the plan's goal.
+
+    Raises:
+        NoPatch: it says why there is none.
+    """
+    highest = [n for n, way in ways.items() if way.action is Action.HIGHEST]
+    dtypes = {n: _dtype_for(way, search.units[n]) for n, way in ways.items() if n not in highest}
+    trace = Version(search.goal.fun).trace(*search.goal.first_call)
+    patcher = _Patcher(search, trace)
+    patcher.at_highest(highest)
+    patcher.in_dtypes(dtypes, any(way.action is Action.NARROW for way in ways.values()))
+    version = trace.edited(patcher.edits).version
+    if search.goal.score(version.fun).spare < 0:
+        callers = (site for n in dtypes for site in search.units[n].callers())
+        if loop := next((site for site in callers if site.name in ("scan", "while")), None):
+            raise NoPatch(
+                f"The plan keeps the state of the loop at {loop.where()} wide, and a cast inside the loop cannot."
+            )
+        raise NoPatch("With casts in place of the plan, the function misses the goal.")
+    return version
