@@ -1,4 +1,4 @@
-"""`repair` on a network with one bad normalisation, `tune` on a transformer, and both on a Llama."""
+"""`repair` and `tune`: on a network with a bad normalisation, a transformer and a Llama."""
 
 import re
 import runpy

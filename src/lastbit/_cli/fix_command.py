@@ -32,7 +32,7 @@ class _Fixer:
         self, request: Request, fun: Callable[..., Any], call: Any, gradient: bool
     ) -> None:
         self._request, self._fun, (self._args, self._kwargs) = request, fun, call
-        self._options = request.measure.keywords() | {"seconds": request.seconds}
+        self._options: dict[str, Any] = request.measure.keywords() | {"seconds": request.seconds}
         self._gradient, self.reasons = gradient, list[str]()
         self.before = self._audit(fun)
         self.plan: Any = None
@@ -92,7 +92,11 @@ class _Fixer:
         )(*args, **kwargs)
         fixes = list(self._checked(better, better._why_no_patch))
         for digits in self._targets() if not self.is_enough(self.before) else ():
-            wish = {"digits": digits, "tolerance": request.tolerance, **self._options}
+            wish: dict[str, Any] = {
+                "digits": digits,
+                "tolerance": request.tolerance,
+                **self._options,
+            }
             try:
                 self.plan = repair(request.measure.on_device(self._fun), **wish)(*args, **kwargs)
                 fixes += self._checked(self.plan, self.plan._why_no_patch)
@@ -139,9 +143,7 @@ def _write(files: dict[str, tuple[bytes, bytes]], path: str, imported: bytes) ->
     expected = [(path, imported), *((name, old) for name, (old, _) in files.items())]
     for name, content in expected:
         if read_source(name) != content:
-            raise InputError(
-                f"{name} has changed since it was read, so nothing was written. Run the command again."
-            )
+            raise InputError(f"{name} has changed since it was read, so nothing was written.")
     for name in files:
         if not os.access(name, os.W_OK):
             raise InputError(f"{name} is read-only, so nothing was written.")
@@ -177,7 +179,7 @@ def fix_file(request: Request, gradient: bool, writes: bool) -> int:
             *notes,
         ).show(sys.stdout)
         print()
-        _show_diff(result.patch)
+        _show_diff(str(result.patch))
         if writes:
             _write(result._files, path, imported)
         return 0 if fixer.is_enough(fix.report) else 1

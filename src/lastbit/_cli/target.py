@@ -66,7 +66,7 @@ class _Patched(importlib.machinery.PathFinder):
 
 
 def load_patched(target: str, contents: Mapping[str, bytes]) -> Callable[..., Any]:
-    """As `load_function`, from a copy of the user's modules in which some files have other bytes."""
+    """As `load_function`, from a copy of the user's modules, some of which have other bytes."""
     from lastbit._interpreter.sites import is_library_file
     from lastbit._patches.files import remembered
 

@@ -22,6 +22,11 @@ class Deadline:
         self.is_set = seconds is not None
         self._votes, self._checks = is_shared and self.is_set, 0
 
+    @property
+    def has_passed(self) -> bool:
+        """In this process."""
+        return time.monotonic() >= self._end
+
     def check(self, needed: float = 0.0) -> None:
         """Raise `OutOfTime`, unless so many seconds are left."""
         is_late = time.monotonic() + needed >= self._end

@@ -30,12 +30,8 @@ class NoPatch(Exception):
 def remembered(label: str, text: str) -> str:
     """A file name under which tracebacks and reports find this text."""
     name = f"{label} (version {next(_versions)})"
-    linecache.cache[name] = len(text), None, _lines(text), name
+    linecache.cache[name] = len(text), None, io.StringIO(text, newline=None).readlines(), name
     return name
-
-
-def _lines(text: str) -> list[str]:
-    return io.StringIO(text, newline="").readlines()
 
 
 def _codes(code: CodeType) -> Iterator[CodeType]:
@@ -98,8 +94,13 @@ class SourceFile:
         return ends
 
     @functools.cached_property
-    def _text(self) -> list[str]:
-        return _lines(self.module.code)
+    def text(self) -> str:
+        """With the line ends that Python's compiler sees."""
+        return re.sub("\r\n?", "\n", self.module.code)
+
+    @functools.cached_property
+    def _lines(self) -> list[str]:
+        return self.text.split("\n")
 
     def around(self, node: cst.CSTNode) -> Iterator[Any]:
         """The nodes that hold it, innermost first."""
@@ -110,7 +111,7 @@ class SourceFile:
         """The expression that a frame was computing, or None. Python counts columns in bytes."""
 
         def place(line: int, offset: int) -> tuple[int, int]:
-            text = self._text[line - 1] if line <= len(self._text) else ""
+            text = self._lines[line - 1] if line <= len(self._lines) else ""
             return line, len(text.encode()[:offset].decode(errors="ignore"))
 
         if frame.end_column is None:
@@ -131,8 +132,7 @@ class SourceFile:
     def codes(self) -> list[CodeType]:
         """That of each function. Nothing is run."""
         with warnings.catch_warnings(action="ignore"):
-            text = re.sub("\r\n?", "\n", self.module.code)
-            return list(_codes(compile(text, self.name, "exec", dont_inherit=True)))
+            return list(_codes(compile(self.text, self.name, "exec", dont_inherit=True)))
 
     def twin_of(self, code: CodeType) -> CodeType | None:
         """The function of this text that `code` was compiled from. None if the file has changed."""
@@ -146,5 +146,5 @@ def unified_diff(path: str, before: bytes, after: bytes) -> str:
     names = [f"{side}/{relative.as_posix()}" if relative else path for side in "ab"]
     encoding = cst.parse_module(before).encoding.removesuffix("-sig")
     old, new = (re.findall(".*\n|.+", x.decode(encoding)) for x in (before, after))
-    lines = difflib.unified_diff(old, new, *names)
+    lines = difflib.unified_diff(old, new, names[0], names[1])
     return "".join(x if x.endswith("\n") else f"{x}\n\\ No newline at end of file\n" for x in lines)

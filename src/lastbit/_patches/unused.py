@@ -30,9 +30,8 @@ def _target(line: Any) -> str | None:
     if not m.matches(line, _ASSIGNMENT):
         return None
     first = line.body[0]
-    return str(
-        (first.target if isinstance(first, cst.AugAssign) else first.targets[0].target).value
-    )
+    target: Any = first.target if isinstance(first, cst.AugAssign) else first.targets[0].target
+    return str(target.value)
 
 
 def _is_unused(name: str, later: Sequence[Any], function: ast.AST, is_outermost: bool) -> bool:

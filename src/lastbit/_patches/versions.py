@@ -132,6 +132,10 @@ class Trace:
             found.setdefault((moment.code.co_filename, moment.code.co_qualname), []).append(moment)
         return found
 
+    @property
+    def result_types(self) -> list[Any]:
+        return [(aval.shape, aval.dtype) for aval in self.jaxpr.out_avals]
+
     def file(self, name: str) -> SourceFile:
         files = self.version.files
         if known := next((file for file in files.values() if file.name == name), None):
@@ -158,7 +162,8 @@ class Trace:
             codes = {code for code in {x.code for x in every} if lines in code.co_positions()}
             if any(file.twin_of(code) is None for code in codes):
                 raise NoPatch(
-                    f"{Path(file.path).name} is not the code that is running. It may have changed since it was imported."
+                    f"{Path(file.path).name} is not the code that is running. It may have "
+                    "changed since it was imported."
                 )
             place = node and Place(file, node, tuple(x for x in every if x.code in codes))
             self._places[frame] = place if place and place.visits else None
@@ -192,8 +197,7 @@ class Trace:
             trace = Version(old.original, files, codes, imports).trace(self.shape, self.inputs)
         except Exception as error:  # it is the user's code
             raise NoPatch(f"The edited function raises {describe(error)}") from error
-        types = ([(a.shape, a.dtype) for a in side.jaxpr.out_avals] for side in (self, trace))
-        if next(types) != next(types):
+        if trace.result_types != self.result_types:
             raise NoPatch("The edit would change the dtype or the shape of a result.")
         return trace
 

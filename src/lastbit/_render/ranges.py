@@ -55,7 +55,8 @@ def summary(survey: Survey | None) -> str:
 
 def shares(before: float, after: float, arguments: Sequence[Profile]) -> str:
     worst = f" It is worst at {point(arguments)}." * bool(arguments)
-    return f"A digit or more was lost at {_share(before)} of the random inputs, and now at {_share(after)}.{worst}"
+    lost = f"A digit or more was lost at {_share(before)} of the random inputs"
+    return f"{lost}, and now at {_share(after)}.{worst}"
 
 
 def plan_note(arguments: Sequence[Profile], count: int, is_complete: bool) -> str:

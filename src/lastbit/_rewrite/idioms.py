@@ -139,8 +139,8 @@ class Idioms:
             elif found:
                 form = self._logsumexp(found)
             if form:
-                rest = whole.without(factor).expr()
-                return n * form + (self._logarithm(rest) or built("log", rest))
+                others = whole.without(factor).expr()
+                return n * form + (self._logarithm(others) or built("log", others))
         return None
 
     def _logsumexp(self, over: Reduction) -> Expr | None:
@@ -234,7 +234,7 @@ class Idioms:
             (p, found)
             for p, _ in parts
             if [*p.factors.values()] == [1]
-            and (found := self._reduction(*p.factors, "sum", "mean"))
+            and (found := self._reduction([*p.factors][0], "sum", "mean"))
         ]
         if len(sums) == len(parts) > 1 and all(
             r.op == sums[0][1].op and _alike(r, sums[0][1]) for _, r in sums

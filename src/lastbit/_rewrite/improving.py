@@ -169,9 +169,9 @@ class Improver:
             groups.setdefault((_skeleton(x), trace.stack(reading.makers[x][-1])[:1]), []).append(x)
         for (skeleton, _), alike in groups.items():
             self._deadline.check()
-            if skeleton not in self._done and (change := self._of_a_formula(alike, seen, reading)):
+            if skeleton not in self._done and (better := self._of_a_formula(alike, seen, reading)):
                 self._done.add(skeleton)
-                yield change
+                yield better
 
     def _of_a_formula(
         self, alike: list[Expr], seen: dict[Expr, list[Values]], reading: Reading

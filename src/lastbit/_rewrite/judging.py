@@ -105,7 +105,7 @@ class FormulaJudge:
 
     def __call__(self, fun: Callable[..., Any]) -> Marks:
         each = [
-            self._marks(fun, i, *points) for i, points in enumerate(self._points) if points[0].count
+            self._marks(fun, i, *points) for i, points in enumerate(self._points) if points[0].size
         ]
         if not each:
             return Marks(math.nan, math.nan, math.nan, 0.0, 0)
@@ -133,7 +133,7 @@ class FormulaJudge:
         )
         is_at_a_root = (ruler.conditioning > ruler.bits / 2) & (ruler.needless(errors) < A_DIGIT)
         is_at_a_root &= self.population.has_ranges
-        first, last = slice(held.count), slice(every.count - own.count, None)
+        first, last = slice(held.size), slice(every.size - own.size, None)
         shown, near_a_root = _apart_from_roots(digits[last], is_at_a_root[last])
         lost = np.maximum(slope_errors - ruler.conditioning, 1)[first]
         return Marks(
@@ -141,7 +141,7 @@ class FormulaJudge:
             _apart_from_roots(digits[first], is_at_a_root[first])[0],
             float(digits[first].mean()),
             float((slope_errors[first] > ruler.bits + 1).mean()),
-            held.count,
+            held.size,
             max(float(ruler.bits + 1 - lost.max()), 0.0) * _DIGITS_IN_A_BIT,
             near_a_root,
             self._profiles(every.inputs, digits),
@@ -195,7 +195,7 @@ def _broken(trace: Trace, fun: Callable[..., Any], calls: Sequence[Sequence[Any]
 
 
 class SampleJudge:
-    """For any function at one call, by the reference of `fun`. The held-out calls are its neighbours."""
+    """For one call, by the reference of `fun`. The held-out calls are its neighbours."""
 
     def __init__(
         self, trace: Trace, fun: Callable[..., Any], statics: tuple[Any, Any], has_where: bool
@@ -250,7 +250,7 @@ class RangeJudge:
             fewest,
             float(sample.mean()) if sample.size else math.nan,
             broken,
-            errors.count,
+            errors.distinct,
             None,
             near_a_root,
             shown,

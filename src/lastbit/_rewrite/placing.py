@@ -1,7 +1,7 @@
 """Writing a new form of a formula into the user's source, as the smallest edit that does it."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -54,6 +54,19 @@ def with_shape_of(old: Expr, new: Expr, reading: Reading) -> Expr:
         zeros = Expr("zeros_like", leaf)
         new = zeros if new is ZERO else Expr("add", new, zeros)
     return new
+
+
+def _used(new: Expr, spelled: dict[Expr, Text], variables: Collection[Expr]) -> list[Expr]:
+    """The user's expressions that the new form repeats. One that holds another is taken out of
+    `spelled`, so that what they share is computed once."""
+    while True:
+        used = [x for x in nodes(new, stops=spelled.__contains__) if x in spelled]
+        parts = {x for x in used if x.args and x not in variables}
+        wholes = [x for x in parts if parts & set(nodes(x, stops=variables.__contains__)[:-1])]
+        if not (wholes := [x for x in wholes if all(y in spelled or not y.leaves for y in x.args)]):
+            return used
+        for x in wholes:
+            del spelled[x]
 
 
 class Placer:
@@ -121,7 +134,7 @@ class Placer:
             self._vocabularies[place.function] = Vocabulary.at(place)
         vocabulary = self._vocabularies[place.function].copy()
         lines = list(self._saved(speller, new, spelled, vocabulary))
-        used = [x for x in nodes(new, stops=spelled.__contains__) if x in spelled]
+        used = _used(new, spelled, speller.variables(speller.moment))
         opened = self._opened(old, set(used))
         unused = {p.statement for x in opened for p in self._require_fixed(speller, x, site, depth)}
         printer = Printer(vocabulary, spelled, speller.axis, speller.picked, place.takes_statements)

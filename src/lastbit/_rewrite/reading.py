@@ -21,20 +21,22 @@ from lastbit._rewrite.formulas.operations import OPERATIONS
 Namer = Callable[[Site, float], str | None]
 
 _PRIMITIVES = {name: name for name in OPERATIONS} | {"logistic": "sigmoid", "add_any": "add"}
-_FUNCTIONS = {
-    name: name for name in "hypot logaddexp softplus log_sigmoid ndtr log_ndtr xlogy".split()
+_FUNCTIONS = {"arccosh": "acosh"} | {
+    x: x for x in "hypot log_ndtr log_sigmoid logaddexp ndtr softplus where xlogy".split()
 }
-_FUNCTIONS |= {"arccosh": "acosh", "where": "where"}
 _REDUCTIONS = {"reduce_sum": "sum", "reduce_prod": "prod", "reduce_max": "amax"}
-_PICKS = frozenset({"gather", "dynamic_slice", "slice", "squeeze", "take_along_axis", "take"})
+_PICKS = frozenset("dynamic_slice gather slice squeeze take take_along_axis".split())
 _READ = frozenset(
-    "broadcast_in_dim convert_element_type custom_jvp_call integer_pow jit one_minus_square select_n square".split()
+    """
+    broadcast_in_dim convert_element_type custom_jvp_call integer_pow jit one_minus_square select_n
+    square
+    """.split()
 ).union(_PRIMITIVES, _REDUCTIONS)
 _LOOPS = frozenset({"scan", "while", "cond"})
 
 
 class Reduction(NamedTuple):
-    """A leaf that is a "sum", "mean", "prod" or "amax" of a formula, or a "pick" of its elements."""
+    """A leaf that is the "sum", "mean", "prod" or "amax" of a formula, or a "pick" from it."""
 
     op: str
     operand: Expr
@@ -155,7 +157,9 @@ class Reading:
         def read(atom: Any, site: Site | None = None) -> Expr:
             if not isinstance(atom, Literal):
                 return self.values[key, atom]
-            return self._constant(atom.val, atom.aval, site, site and exact_number(site, atom))
+            return self._constant(
+                atom.val, atom.aval, site, exact_number(site, atom) if site else None
+            )
 
         sites = [Site(equation, caller) for equation in bare.eqns]
         reducing = {site.own_frame for site in sites if site.name in _REDUCTIONS}

@@ -146,9 +146,9 @@ class Speller:
                     if _number(evaluated(node, self.moment)) == x.value[1]
                     else {}
                 )
-        for node in m.findall(self.place.function, _LOOKUP):
-            if (x := self._expression(evaluated(node, self.moment))) and x.leaves:
-                found.setdefault(x, as_text(node))
+        for lookup in m.findall(self.place.function, _LOOKUP):
+            if (value := self._expression(evaluated(lookup, self.moment))) and value.leaves:
+                found.setdefault(value, as_text(lookup))
         return found | {x: Text(name) for x, name in self.variables(self.moment).items()}
 
     def axis(self, over: Reduction) -> str | None:

@@ -1,4 +1,4 @@
-"""A plan for ranges: each plan is searched for an input that it fails at, which joins the samples."""
+"""A plan for ranges. Each input at which a plan fails joins the samples for the next one."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -30,10 +30,10 @@ def plan_for_ranges(
         errors = ranges.run(fun)
         worst = ranges.worst(errors, count=_WORST).points
         # The samples must show a fault, even where a root is worse.
-        faults = ranges.worst(errors, "needless").points if errors.needless.any() else []
+        faults: Any = ranges.worst(errors, "needless").points if errors.needless.any() else []
         points.extend([*worst, *faults, *errors.points[errors.is_judged][:_RANDOM]])
         notes[:] = [
-            words.plan_note(arguments_at(ranges, worst[0]), errors.count, ranges.is_complete),
+            words.plan_note(arguments_at(ranges, worst[0]), errors.distinct, ranges.is_complete),
             *ranges.notes(errors),
         ]
         distinct = {np.asarray(point).tobytes(): point for point in points}.values()
@@ -54,7 +54,7 @@ def plan_for_ranges(
         if failure or search.is_late:
             why = failure or "The time ran out while the search still found counterexamples."
             break
-    error = search.failure(ways, why)
+    missed = search.failure(ways, why)
     raise TargetNotReachedError(
-        f"{error} {notes[0]}", replace(error.plan, _notes=(*notes, *error.plan._notes))
+        f"{missed} {notes[0]}", replace(missed.plan, _notes=(*notes, *missed.plan._notes))
     )

@@ -15,6 +15,7 @@ from lastbit._audit.domain.between import RangedCall, has_range
 from lastbit._audit.domain.search import Search as RangeSearch
 from lastbit._interpreter.arguments import ArgumentSplitter
 from lastbit._render.progress import progress
+from lastbit._text import describe
 from lastbit._tuning.counterexamples import plan_for_ranges
 from lastbit._tuning.goal import Goal, Sample, Wish
 from lastbit._tuning.plan import Plan, TargetNotReachedError
@@ -33,6 +34,8 @@ def _with_patch(plan: Plan, search: Search) -> Plan:
         files = patched(search, plan._ways).changes
     except NoPatch as why:
         return replace(plan, _why_no_patch=str(why))
+    except Exception as error:  # edited code may raise anything, and the plan is good without it
+        return replace(plan, _why_no_patch=f"Trying the patch raised {describe(error)}")
     return replace(plan, patch=diff_of(files), _files=files)
 
 

@@ -16,6 +16,8 @@ from lastbit._reference.reference import grouped
 from lastbit._tuning.goal import Goal, Trial
 from lastbit._tuning.units import units_of
 
+# The operations and bytes from which a replay takes seconds, so that only the samples are tried.
+MUCH_WORK = 5e9
 _LONG = 8  # steps: a search replays each loop hundreds of times
 # The mode that a site runs in when its unit has a mode. It is None for a site in no unit.
 SiteMode = Callable[[Site, Mode | None], Mode]

@@ -22,7 +22,9 @@ from lastbit._tuning.search import Search
 from lastbit._tuning.ways import NAMES
 
 _TAKE_A_PRECISION = frozenset(
-    "conv conv_general_dilated convolve correlate dot dot_general einsum inner matmul tensordot vdot".split()
+    """
+    conv conv_general_dilated convolve correlate dot dot_general einsum inner matmul tensordot vdot
+    """.split()
 )
 _CAST = m.Call(m.Attribute(attr=m.Name("astype")))
 _RESULT = -1  # as a reader
@@ -32,7 +34,7 @@ def _dtype_for(way: Treatment, unit: Site) -> np.dtype:
     """The plain dtype that does what the way does, or more."""
     floats = [a.dtype for a in unit.in_avals + unit.out_avals if has_float_dtype(a)]
     next_wider = FLOAT32 if min(map(precision, floats)) < 24 else FLOAT64
-    dtypes = {
+    dtypes: dict[str, np.dtype] = {
         "float32": FLOAT32,
         "float64": FLOAT64,
         "add in float32": FLOAT32,
@@ -52,10 +54,8 @@ def _dtype_for(way: Treatment, unit: Site) -> np.dtype:
     return dtypes[NAMES[way]]
 
 
-def _cast(dtype: str, node: Any) -> Any:
-    if m.matches(node, _CAST):
-        return node.with_changes(args=[cst.Arg(cst.parse_expression(dtype))])
-    return _cast_again(dtype, node)
+def _recast(dtype: str, node: Any) -> Any:
+    return node.with_changes(args=[cst.Arg(cst.parse_expression(dtype))])
 
 
 def _cast_again(dtype: str, node: Any, convert: str = "") -> Any:
@@ -86,13 +86,11 @@ class _Patcher:
         flow = Dataflow(jaxpr.jaxpr, numbers, len(jaxpr.in_avals))
         self._operands = [[set(members(sites)) for sites in each] for each in flow.operands]
         self._readers: dict[int, set[int]] = {}
-        for reader, operands in [
-            *enumerate(self._operands),
-            (_RESULT, list(map(members, flow.results))),
-        ]:
+        results = [set(members(sites)) for sites in flow.results]
+        for reader, operands in [*enumerate(self._operands), (_RESULT, results)]:
             for source in (source for sources in operands for source in sources):
                 self._readers.setdefault(source, set()).add(reader)
-        self._frames = [next(iter(trace.stack(unit)), None) for unit in search.units]
+        self._frames: list[Any] = [next(iter(trace.stack(unit)), None) for unit in search.units]
         self._made = {
             stack[0]: site.out_avals[-1]
             for site in sites_of(jaxpr, opens=lambda site: site.key not in numbers)
@@ -115,7 +113,7 @@ class _Patcher:
     def at_highest(self, units: list[int]) -> None:
         for place in map(self._place, dict.fromkeys(self._frames[n] for n in units)):
             callee = getattr(place.node, "func", None)
-            function = callee and evaluated(callee, place.visits[0])
+            function: Any = callee and evaluated(callee, place.visits[0])
             is_of_jax = getattr(function, "__module__", "").startswith("jax")
             if not callee or (is_of_jax and function.__name__ in _TAKE_A_PRECISION):
                 matmul = "" if callee else self._name(place, "jax.numpy.matmul")
@@ -144,88 +142,77 @@ class _Patcher:
         return value if hasattr(value, "dtype") and hasattr(value, "shape") else None
 
     def _back(self, place: Place, dtype: np.dtype, may_be_cast: bool) -> str:
-        """An argument's dtype keeps the code general, unless an edit elsewhere casts that argument."""
+        """An argument's dtype keeps the code general, unless another edit casts that argument."""
         moment, code = place.visits[0], place.visits[0].code
         first = next(x for x in place.moments if x.call == moment.call).locals
         for name in () if may_be_cast else code.co_varnames[: code.co_argcount]:
-            x = moment.locals.get(name)
-            if isinstance(x, jax.Array) and x is first.get(name) and x.dtype == dtype and x.shape:
+            x: Any = moment.locals.get(name)
+            if isinstance(x, jax.Array) and x.dtype == dtype and x.shape and x is first.get(name):
                 return f"{name}.dtype"
         return self._name(place, f"jax.numpy.{dtype.name}")
 
+    def _is_a_cast(self, frame: Any) -> bool:
+        return frame is not None and m.matches(self._place(frame).node, _CAST)
+
+    def _require_alike(self, dtypes: Mapping[int, np.dtype]) -> None:
+        """To widen every run of a line does no harm, but to narrow every run may."""
+        units = self._search.units
+        narrowed = {(self._frames[n], units[n].name) for n in dtypes}
+        for n, unit in enumerate(units):
+            if n not in dtypes and (self._frames[n], unit.name) in narrowed:
+                raise NoPatch(f"The plan does not narrow {unit.where()} each time that it runs.")
+
+    def _needs_casts(self, frame: Any, stays: Mapping[Any, bool], narrows: bool) -> bool:
+        """Whether its operands do not come in the new dtype. A wide operand promotes the other."""
+        units, count = self._units_at(frame), len(self._frames)
+        forward = (n for n in units if not self._search.units[n].is_backward)
+        operands = [sources for n in forward for sources in self._operands[n] if sources - units]
+        are_cast = [all(s < count and stays.get(self._frames[s]) for s in x) for x in operands]
+        is_operator = isinstance(self._place(frame).node, cst.BinaryOperation | cst.AugAssign)
+        promotes = is_operator and not narrows and len(units) == 1
+        return not (any(are_cast) and (promotes or all(are_cast)))
+
+    def _cast_operands(self, place: Place, dtype: np.dtype, cast_already: set[Any]) -> None:
+        name = self._name(place, f"jax.numpy.{dtype.name}")
+        avals = {x: self._aval(place, x) for x in place.operands() if x not in cast_already}
+        arrays = [x for x, a in avals.items() if has_float_dtype(a) and a.dtype != dtype]
+        for x in arrays[-1:] if isinstance(place.node, cst.AugAssign) else arrays:
+            is_scalar = isinstance(x, cst.Name) and not avals[x].shape
+            convert = self._name(place, "jax.numpy.asarray") if is_scalar else ""
+            self._edits(place).then(x, functools.partial(_cast_again, name, convert=convert))
+
     def in_dtypes(self, dtypes: Mapping[int, np.dtype], narrows: bool) -> None:
-        """An expression's operands are cast, and its value is cast back unless its readers want it."""
-        chosen: dict[Any, np.dtype] = {}
-        for n, dtype in sorted(dtypes.items(), key=lambda item: item[1].itemsize):
-            chosen[self._frames[n]] = dtype
-        for frame in chosen if narrows else ():
-            if any(
-                n not in dtypes and _is_like(self._search.units, n, dtypes, self._units_at(frame))
-                for n in self._units_at(frame)
-            ):
-                raise NoPatch(
-                    f"The plan does not narrow {self._place(frame)} each time that it runs."
-                )
+        """Each expression's operands are cast, and its value is cast back for other readers."""
+        if narrows:
+            self._require_alike(dtypes)
+        by_width = sorted(dtypes.items(), key=lambda item: item[1].itemsize)
+        chosen = {self._frames[n]: dtype for n, dtype in by_width}
         # A value that is wanted in both dtypes is cast back after its other readers.
         for frame, dtype in list(chosen.items()) if not narrows else ():
-            readers = self._reading(frame)
-            if readers & chosen.keys() and None not in readers:
-                chosen |= {
-                    other: dtype
-                    for other in readers - chosen.keys()
-                    if not m.matches(self._place(other).node, _CAST)
-                }
+            if (readers := self._reading(frame)) & chosen.keys() and None not in readers:
+                chosen |= {r: dtype for r in readers - chosen.keys() if not self._is_a_cast(r)}
         stays = {
             frame: all(
-                chosen[r] == dtype if r in chosen else r and m.matches(self._place(r).node, _CAST)
+                chosen[r] == dtype if r in chosen else self._is_a_cast(r)
                 for r in self._reading(frame)
             )
             for frame, dtype in chosen.items()
         }
-        nodes = {self._place(frame).node for frame in chosen if stays[frame]}
+        cast_already = {self._place(frame).node for frame in chosen if stays[frame]}
         functions = {(frame.file_name, frame.function_name) for frame in chosen}
         for frame, dtype in chosen.items():
-            place, units = self._place(frame), self._units_at(frame)
-            edits, name = self._edits(place), self._name(place, f"jax.numpy.{dtype.name}")
-            fed = [
-                all(stays.get(self._frames[s]) for s in sources if s < len(self._frames))
-                and max(sources) < len(self._frames)
-                for n in units
-                if not self._search.units[n].is_backward
-                for sources in self._operands[n]
-                if sources - units
-            ]
-            promotes = isinstance(place.node, cst.BinaryOperation | cst.AugAssign) and not narrows
-            if m.matches(place.node, _CAST):
-                edits.then(place.node, functools.partial(_cast, name))
-            elif not (any(fed) and len(units) == 1 if promotes else False) and not (
-                fed and all(fed)
-            ):
-                arrays = [
-                    x
-                    for x in place.operands()
-                    if x not in nodes
-                    and (a := self._aval(place, x)) is not None
-                    and has_float_dtype(a)
-                    and a.dtype != dtype
-                ]
-                for operand in arrays[-1:] if isinstance(place.node, cst.AugAssign) else arrays:
-                    is_scalar = not self._aval(place, operand).shape and isinstance(
-                        operand, cst.Name
-                    )
-                    convert = self._name(place, "jax.numpy.asarray") if is_scalar else ""
-                    edits.then(operand, functools.partial(_cast_again, name, convert=convert))
-            made = self._made.get(frame)
-            is_cast_next = (
-                m.matches(place.around[1], _CAST) and place.around[1].func is place.around[0]
-            )
+            place = self._place(frame)
+            made: Any = self._made.get(frame)
+            if self._is_a_cast(frame):
+                name = self._name(place, f"jax.numpy.{dtype.name}")
+                self._edits(place).then(place.node, functools.partial(_recast, name))
+            elif self._needs_casts(frame, stays, narrows):
+                self._cast_operands(place, dtype, cast_already)
+            method, call = place.around[:2]
+            is_cast_next = m.matches(call, _CAST) and call.func is method
             if not stays[frame] and has_float_dtype(made) and not is_cast_next:
                 back = self._back(place, made.dtype, len(functions) > 1)
-                edits.then(place.node, functools.partial(_cast_again, back))
-
-
-def _is_like(units: list[Site], n: int, changed: Mapping[int, Any], others: set[int]) -> bool:
-    return any(units[k].name == units[n].name for k in others if k in changed)
+                self._edits(place).then(place.node, functools.partial(_cast_again, back))
 
 
 def patched(search: Search, ways: Mapping[int, Treatment]) -> Version:
@@ -245,7 +232,8 @@ def patched(search: Search, ways: Mapping[int, Treatment]) -> Version:
         callers = (site for n in dtypes for site in search.units[n].callers())
         if loop := next((site for site in callers if site.name in ("scan", "while")), None):
             raise NoPatch(
-                f"The plan keeps the state of the loop at {loop.where()} wide, and a cast inside the loop cannot."
+                f"The plan keeps the state of the loop at {loop.where()} wide, and a cast "
+                "inside the loop cannot."
             )
         raise NoPatch("With casts in place of the plan, the function misses the goal.")
     return version

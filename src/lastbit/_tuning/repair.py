@@ -18,7 +18,7 @@ from lastbit._interpreter.sites import Site
 from lastbit._reference.metrics import metric_of
 from lastbit._tuning.depth import place_of
 from lastbit._tuning.entry import searching
-from lastbit._tuning.experiments import Experiments
+from lastbit._tuning.experiments import MUCH_WORK, Experiments
 from lastbit._tuning.goal import Wish
 from lastbit._tuning.plan import Plan
 from lastbit._tuning.search import Search
@@ -103,7 +103,10 @@ class _Repair:
         if experiments.error(modes) > 1:
             self.leaves_the_range = not search.allow_float64
             return
-        experiments.add_variants(modes, 2, functools.partial(neighbour, bits=precision(FLOAT64)))
+        if sum(search.weights) < MUCH_WORK:
+            experiments.add_variants(
+                modes, 2, functools.partial(neighbour, bits=precision(FLOAT64))
+            )
         limit = max(_MARGIN, experiments.error(modes))
         search.start_experiments()
         if asked := self._at_highest(experiments):

@@ -16,7 +16,7 @@ from lastbit._hardware.methods import MATRIX_PRODUCTS
 from lastbit._interpreter.sites import Site, sites_of, work
 from lastbit._reference.metrics import metric_of
 from lastbit._tuning.entry import searching
-from lastbit._tuning.experiments import Experiments
+from lastbit._tuning.experiments import MUCH_WORK, Experiments
 from lastbit._tuning.goal import Wish
 from lastbit._tuning.layers import formats_by_layer
 from lastbit._tuning.plan import Plan
@@ -29,7 +29,6 @@ from lastbit._tuning.ways import narrowed_to
 # the rest. Each later pair is for when the compiled function misses the estimate.
 _MARGINS = ((0.75, 0.45), (0.5, 0.25), (0.2, 0.1))
 _LITTLE_WORK = 1e8  # operations and bytes, for which an experiment takes a few milliseconds
-_MUCH_WORK = 5e9  # for which it takes seconds, so that only the samples themselves are tried
 
 Steps = list[tuple[int, Narrow]]  # units with their formats, in the order that they were narrowed
 
@@ -71,7 +70,7 @@ def _experiments(formats: Sequence[Narrow], search: Search) -> Experiments:
     site_mode = functools.partial(_site_mode, formats)
     experiments = Experiments(search.goal, len(search.units), ways, site_mode, narrow=formats)
     plain, whole = np.full(len(search.units), Mode.TRACED, np.int8), sum(search.weights)
-    if whole < _MUCH_WORK:
+    if whole < MUCH_WORK:
         bits = max(precision(formats[0]), 8)
         experiments.add_variants(plain, 8, functools.partial(neighbour, bits=bits))
         # On inputs in another order, a while loop might never end.

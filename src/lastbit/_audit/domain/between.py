@@ -100,6 +100,7 @@ class RangedCall:
     """The `(args, kwargs)` of a call. What holds no range is passed on as it is."""
 
     def __init__(self, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        self._tree: Any
         self._leaves, self._tree = jax.tree.flatten(
             (tuple(args), kwargs), lambda x: not has_range(x)
         )

@@ -50,7 +50,7 @@ class Errors(NamedTuple):
     is_rough: np.ndarray
 
     @property
-    def count(self) -> int:
+    def distinct(self) -> int:
         return len(set(map(bytes, self.points)))
 
     @property
@@ -190,7 +190,8 @@ class Search:
         batch, count = self.batch, len(points)
         exact = batch.references(points, self._words)
         shaken = batch.references(points, self._words, is_perturbed=True)
-        lost, flags = [np.zeros((count, 1))], np.zeros((4, count), bool)
+        lost: list[np.ndarray] = [np.zeros((count, 1))]
+        flags: Any = np.zeros((4, count), bool)
         for result, value, truth, other in zip(batch.results, values, exact, shaken, strict=True):
             if not is_inexact(result.dtype):
                 lost.append((value[0] != truth[0]) * 2.0**self.bits)

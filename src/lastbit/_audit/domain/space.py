@@ -70,7 +70,7 @@ class Axis:
         return np.where(is_inside, self.index(values), self.by_value(rng, shape))
 
     def sample(self, rng: np.random.Generator, count: int) -> Points:
-        """A third by each of those ways. Half of the arrays are clusters, as data with a mean is."""
+        """A third in each of those ways. Half of the arrays are clusters, as real data are."""
         ways = self.by_bits, self.by_value, self.by_decade
         drawn = np.stack([way(rng, (count, self.size)) for way in ways])
         points = drawn[np.arange(count) % len(ways), np.arange(count)]

@@ -106,7 +106,7 @@ def surveyed(search: Search, errors: Errors, audit: Audit) -> Report:
         notes.append(words.ill_conditioned(arguments_at(search, top.points[0]), fewest))
     survey = Survey(
         profiles(search, errors, point),
-        errors.count,
+        errors.distinct,
         search.is_complete,
         search.is_cut,
         float((errors.lost[: search.sampled] > 10).mean()),

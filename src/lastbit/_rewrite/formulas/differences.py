@@ -80,13 +80,18 @@ def _of_a_function(a: Expr, b: Expr, depth: int) -> Iterator[Expr]:
     elif a.op in ("sqrt", "hypot") and b.op != "sqrt":
         square = a.args[0] if a.op == "sqrt" else a.args[0] ** 2 + a.args[1] ** 2
         yield from (d / (a + b) for d in _best(square, b**2, depth))
-    elif a.op in _OF_FUNCTIONS:
-        v = b.args[0] if b.op == a.op else _ROUND_VALUES.get((a.op, b))
-        v = v or {"cbrt": b**3, "log": built("exp", b)}.get(a.op)
-        for d in _best(u := a.args[0], v, depth) if v else ():
-            assert v
+    elif a.op in _OF_FUNCTIONS and (inverse := _argument_for(a.op, b)):
+        u, v = a.args[0], inverse
+        for d in _best(u, v, depth):
             mean = shortest([simplest((u + v) / 2), v + d / 2])[0]
             yield from (formula(text, u=u, v=v, d=d, m=mean) for text in _OF_FUNCTIONS[a.op])
+
+
+def _argument_for(op: str, value: Expr) -> Expr | None:
+    """That at which a function has this value."""
+    if value.op == op:
+        return value.args[0]
+    return _ROUND_VALUES.get((op, value)) or {"cbrt": value**3, "log": built("exp", value)}.get(op)
 
 
 def _of_products(a: Expr, b: Expr, depth: int) -> Iterator[Expr]:
@@ -107,7 +112,8 @@ def _of_products(a: Expr, b: Expr, depth: int) -> Iterator[Expr]:
     if len(powers) == 1 and (n := powers.pop()) > 1 and p.coefficient == q.coefficient:
         u, v = (Product(Fraction(1), dict.fromkeys(side.factors, 1)).expr() for side in (p, q))
         for d in _best(u, v, depth):
-            yield d * total(u**i * v ** (n - 1 - i) for i in range(n)) if n < 5 else ZERO + a - b
+            if n <= 4:
+                yield d * total(u**i * v ** (n - 1 - i) for i in range(n))
             yield v**n * formula("expm1(n * log1p(d / v))", n=number(n), d=d, v=v)
     if a.op == "mul":  # a1 a2 - b1 b2 = (a1 - b1) a2 + b1 (a2 - b2)
         others = b.args if b.op == "mul" else (b, ONE)

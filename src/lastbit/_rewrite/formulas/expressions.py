@@ -204,7 +204,7 @@ def _product(a: Expr, b: Expr) -> Expr | None:
 
 
 def _quotient(a: Expr, b: Expr) -> Expr | None:
-    """JAX 0.10's XLA turns two divisions into one, so they are written and judged as it runs them."""
+    """JAX 0.10's XLA turns two divisions into one, so that is how they are written and judged."""
     if a is b or a is ZERO or b is ONE:
         return ONE if a is b else a
     if plain := negated(b):

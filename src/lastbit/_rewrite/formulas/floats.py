@@ -25,7 +25,10 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     "or": operator.or_,
     "not": operator.invert,
 }
-_IN_NUMPY = _OPERATORS | {"abs": np.abs, "stop_gradient": operator.pos}
+_IN_NUMPY: dict[str, Callable[..., Any]] = _OPERATORS | {
+    "abs": np.abs,
+    "stop_gradient": operator.pos,
+}
 del _IN_NUMPY["pow"]
 
 

@@ -24,7 +24,7 @@ def _mask(test: Expr, x: Expr, value: Fraction, is_first: bool) -> Expr:
 
 
 def _harmless(arm: Expr, inputs: Sequence[Expr], dtype: np.dtype) -> Sequence[Fraction]:
-    """Values of these parts at which the arm and its gradient are finite, if the rest is ordinary."""
+    """Values of these parts at which the arm and its gradient are most often finite."""
     stand_ins = [Expr("leaf", value=("input", i)) for i in range(len(inputs))]
     alone = replaced(arm, dict(zip(inputs, stand_ins, strict=True)), is_tidy=False)
     others = [x for x in nodes(alone) if x.op == "leaf" and x not in stand_ins]
@@ -46,7 +46,7 @@ def _guardings(arm: Expr, test: Expr, is_first: bool, dtype: np.dtype) -> Iterat
         x for x in nodes(arm, stops=lambda x: x.op in TESTS)[:-1] if x.leaves and x.op not in TESTS
     ]
     leaves = [x for x in nodes(arm) if x.op == "leaf"]
-    for inputs in [*([x] for x in parts[:_MOST_PARTS]), leaves][
+    for inputs in [*([x] for x in parts[::-1][:_MOST_PARTS]), leaves][
         : None if arm.args and leaves else 0
     ]:
         values = zip(inputs, _harmless(arm, inputs, dtype), strict=True)

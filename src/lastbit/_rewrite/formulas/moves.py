@@ -101,7 +101,7 @@ class Moves:
         self._forms: dict[Expr, list[Expr]] = {}
 
     def _places(self, root: Expr, floats: Floats, is_bad: np.ndarray) -> list[Expr]:
-        """Of a long formula, those that cancel or leave the range at the bad points, and their readers."""
+        """Of a long formula, the parts that cancel or leave the range, and their readers."""
         every = [
             x
             for x in nodes(root, stops=lambda x: x.op in TESTS or x.op == "stop_gradient")

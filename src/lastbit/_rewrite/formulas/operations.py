@@ -48,7 +48,7 @@ def _lgamma(a: arb) -> arb:
 
 def _power(a: arb, b: arb) -> arb:
     if b.is_integer() and abs(b) < 2**20:
-        return a ** int(b.unique_fmpz())
+        return a ** round(float(b))
     return a if a.is_zero() and b > 0 else a**b
 
 

@@ -137,11 +137,11 @@ def arrangements(x: Expr) -> Iterator[Expr]:
     for (y, n), (z, m) in itertools.combinations(factors, 2):
         for count in {1, min(abs(n), abs(m))}:
             pair = Product(Fraction(1), {y: 1 if n > 0 else -1, z: 1 if m > 0 else -1})
-            rest = whole.times(pair, -count)
+            others = whole.times(pair, -count)
             inner = Expr("mul", y, z) if n * m > 0 else pair.expr()
             for form in [inner, *by_identities(inner)]:
                 joined = form**count
-                yield rest.expr() / joined if n < 0 and m < 0 else _before(joined, rest)
+                yield others.expr() / joined if n < 0 and m < 0 else _before(joined, others)
 
 
 def _before(first: Expr, rest: Product) -> Expr:

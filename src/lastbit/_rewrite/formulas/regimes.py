@@ -52,7 +52,7 @@ def _tests(forms: Sequence[Expr], floats: Floats) -> Iterator[tuple[Expr, np.nda
 
 
 def _oddness(test: Expr) -> float:
-    """A price in bits. Few points fix a threshold that is far from 1, so it may fit them by luck."""
+    """A price in bits. Few points fix a threshold far from 1, so it may fit them by luck."""
     threshold = test.args[1].value if test.args[1].op == "number" else 1
     decades = abs(np.log10(abs(float(threshold)))) if threshold else -0.5
     return float(0.02 * test.size + 0.005 * test.cost + 0.02 * np.log2(2 + decades))
@@ -79,7 +79,7 @@ def regimes(
     below = np.stack(list(tests.values())).astype(table.dtype) @ table
     sides = below + prices, table.sum(0) - below + prices
     firsts, seconds = (side.argmin(1) for side in sides)
-    scores = sum(side.min(1) for side in sides) + list(map(_oddness, tests))
+    scores = sides[0].min(1) + sides[1].min(1) + list(map(_oddness, tests))
     seen: dict[tuple[int, int], int] = {}
     for i, test in sorted(enumerate(tests), key=lambda item: scores[item[0]]):
         pair = firsts[i], seconds[i]

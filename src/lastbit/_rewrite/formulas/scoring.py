@@ -39,7 +39,7 @@ class Points(NamedTuple):
         return every.only(np.abs(truth.values) <= float(jnp.finfo(inputs.dtype).max))
 
     @property
-    def count(self) -> int:
+    def size(self) -> int:
         return len(self.kinds)
 
     def only(self, which: np.ndarray | slice) -> "Points":
@@ -84,7 +84,7 @@ class Ruler:
         return self._bits(np.abs(wide - self._truth.values) / self._scale + (wide - wide))
 
     def slope_errors(self, slopes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Of the gradient as a whole, and of its worst part. Both are 0 where it has no true value."""
+        """Of the whole gradient, and of its worst part. Both are 0 where it has no true value."""
         wide = slopes.astype(FLOAT64)
         gaps = np.where(self.has_slope, np.abs(wide - self._truth.slopes) + (wide - wide), 0)
         return self._bits(gaps.max(0) / self._norms), self._bits((gaps / self._slope_scales).max(0))

@@ -15,7 +15,7 @@ from lastbit._rewrite.formulas.population import Population
 from lastbit._rewrite.formulas.regimes import regimes
 from lastbit._rewrite.formulas.scoring import A_DIGIT, Kind, Points, Ruler
 
-_PER_OPERATION, _PER_MULTIPLICATION = 0.02, 0.002  # the price of length and of time, in bits
+_PER_OPERATION, _PER_MULTIPLICATION = 0.02, 0.004  # the price of length and of time, in bits
 _PER_CHANGE = 0.004  # and of each operation that the user did not write
 _LONG = 50  # operations, at which each costs twice that
 _OF_THE_WORST = 0.4  # bits that add to the mean loss, for each doubling of the worst point's
@@ -49,7 +49,7 @@ class FormulaSearch:
     def _drawn(self, form: Expr) -> Points:
         population, rng = self._population, self._rng
         given = self._with_truth(population.given(rng, _GIVEN, is_held_back=False), Kind.GIVEN)
-        near = self._with_truth(population.near(rng, _GIVEN - given.count), Kind.NEAR)
+        near = self._with_truth(population.near(rng, _GIVEN - given.size), Kind.NEAR)
         with np.errstate(all="ignore"):
             cancelling = population.where_it_cancels(rng, form, _CANCELLING)
         kind = Kind.GIVEN if population.has_ranges else Kind.NEAR
@@ -62,7 +62,7 @@ class FormulaSearch:
             given = self.points
         else:
             given = self._with_truth(self._population.samples[:, : 2 * LENGTH], Kind.GIVEN)
-        if not given.count:
+        if not given.size:
             return False
         floats, ruler = Floats(self.leaves, list(given.inputs)), Ruler(given)
         with np.errstate(all="ignore"):
@@ -204,7 +204,7 @@ class FormulaSearch:
                 self._improve(moves)
                 for _ in range(_REFINEMENTS):
                     ranked = self._ranked()
-                    if not (new := self._counterexamples(ranked[0])).count:
+                    if not (new := self._counterexamples(ranked[0])).size:
                         break
                     kept = [self._root, *ranked[:300], *self._complements(ranked[0], 30, ranked)]
                     self._expanded.clear()

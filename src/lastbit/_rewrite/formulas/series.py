@@ -5,6 +5,7 @@ Arb has can be expanded, and so can a quotient that is 0 / 0 there.
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from fractions import Fraction
@@ -13,7 +14,7 @@ from typing import NamedTuple
 import flint
 from flint import arb
 
-from lastbit._rewrite.formulas.algebra import cancelled, product
+from lastbit._rewrite.formulas.algebra import Product, cancelled, product
 from lastbit._rewrite.formulas.expressions import (
     APPROXIMATE,
     ONE,
@@ -182,28 +183,34 @@ def expansions(x: Expr, form: Expr, t: Expr, centre: float, precision: int) -> I
             return
 
 
-def linearized(x: Expr, precision: int) -> Iterator[Expr]:
-    """A product of functions of several small arguments, whose leading powers cancel."""
-    whole, found = product(x), {}
-    for y in whole.factors:
+def _vanishing(whole: Product, precision: int) -> dict[Expr, tuple[Expr, Expansion]]:
+    """The factors that are zero where their argument is, and those among the argument's own."""
+    found: dict[Expr, tuple[Expr, Expansion]] = {}
+    factors = list(whole.factors)
+    for y in factors:
         if (
             len(y.args) == 1
             and y.op not in ("abs", "sqrt", "series")
-            and (variables := variables_of(y))
+            and (inner := variables_of(y))
         ):
-            own = expansion(replaced(y, {variables[-1]: T}), precision)
-            if own and own.order > 0 and own.has_both_sides:
-                found[y] = variables[-1], own
-    if not found or len(x.leaves) == 1:
-        return
-    size = functools.reduce(
-        functools.partial(built, "max"), (built("abs", t) for t, _ in found.values())
-    )
-    for length in (1, 2, 3):
-        if all(length in own.radii for _, own in found.values()):
-            near = whole.without(*found)
-            for y, (t, own) in found.items():
-                series = _power(t, own.order) * own.polynomial(t, length)
-                near = near.times(product(series), whole.factors[y])
-            radius = min(own.radii[length] for _, own in found.values())
-            yield built("branch", built("lt", size, radius), near.expr(), x, value=APPROXIMATE)
+            own = expansion(replaced(y, {inner[-1]: T}), precision)
+            if own and own.order > 0 and own.has_both_sides and y not in found:
+                found[y] = inner[-1], own
+                factors += product(inner[-1]).factors
+    return found
+
+
+def linearized(x: Expr, precision: int) -> Iterator[Expr]:
+    """A product of functions of several small arguments, whose leading powers cancel."""
+    every = _vanishing(whole := product(x), precision) if len(x.leaves) > 1 else {}
+    choices = [[*every], *([y] for y in every if y in whole.factors and len(every) > 1)]
+    for chosen, length in itertools.product(filter(None, choices), (1, 2, 3, 4, 6)):
+        near, radii = whole, [every[y][1].radii.get(length, 0) for y in chosen]
+        for y in chosen:
+            t, own = every[y]
+            series = product(_power(t, own.order) * own.polynomial(t, length))
+            near = near.without(y).times(series, near.factors.get(y, 0))
+        if all(radii):
+            sizes = (built("abs", every[y][0]) for y in chosen)
+            test = built("lt", functools.reduce(functools.partial(built, "max"), sizes), min(radii))
+            yield built("branch", test, near.expr(), x, value=APPROXIMATE)

@@ -50,7 +50,7 @@ def _chosen(test: arb, yes: arb, no: arb) -> arb:
 def _step(x: Expr) -> Callable[..., arb]:
     if x.op == "number":
         return functools.partial(arb, flint.fmpq(x.value.numerator, x.value.denominator))
-    own: dict[str, Callable[..., arb]] = {
+    own: dict[str, Callable[..., Any]] = {
         "named": lambda: arb(x.value[1]),
         "pi": arb.pi,
         "power": lambda a: a**x.value,
