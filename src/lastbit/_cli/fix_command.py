@@ -174,6 +174,11 @@ def fix_file(request: Request, gradient: bool, writes: bool) -> int:
     if fix:
         kind = "rewrites the formula" if result is fixer.rewritten else "changes the precision"
         notes = fixer.rewritten._notes[1:] if result is fixer.rewritten else ()
+        if not fixer.is_enough(fix.report):
+            notes = (
+                *notes,
+                "That is short of the goal. With the patch applied, lastbit audit says why.",
+            )
         _prose(
             f"{name}: {before} before, and {_figures(fix.report)} with this patch, which {kind}.",
             *notes,

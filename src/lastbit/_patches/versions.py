@@ -14,7 +14,7 @@ from typing import Any
 import jax
 
 from lastbit import _compat
-from lastbit._interpreter.arguments import CallShape
+from lastbit._interpreter.arguments import ArgumentSplitter, CallShape
 from lastbit._interpreter.sites import Site, is_library_file
 from lastbit._patches.edits import Edits
 from lastbit._patches.files import NoPatch, SourceFile, unified_diff
@@ -54,6 +54,7 @@ class Version:
     """
 
     original: Callable[..., Any]
+    statics: tuple[Any, Any] = (None, None)
     files: dict[str, SourceFile] = field(default_factory=dict)
     codes: Mapping[FunctionType, CodeType] = field(default_factory=dict)
     imports: Sequence[tuple[dict[str, Any], str, str]] = ()
@@ -72,7 +73,7 @@ class Version:
 
     @functools.cached_property
     def fun(self) -> Callable[..., Any]:
-        """Where other functions change too, their code is swapped for the time of each call."""
+        """Where other functions change too, their code is swapped while a call is traced."""
         original, mark = self.original, next(_marks)
         if not self.codes:
             return original
@@ -85,10 +86,16 @@ class Version:
             own.__kwdefaults__, own.__doc__ = original.__kwdefaults__, original.__doc__
             return own
 
+        # An eager call of a jitted helper would find the old code in JAX's cache of executables.
+        @functools.partial(jax.jit, static_argnums=0)
+        def flat(shape: CallShape, *inputs: Any) -> Any:
+            with self._in_force(), _compat.tracing_apart(mark):
+                return shape.flat(_compat.nestable(original))(*inputs)
+
         @functools.wraps(original, updated=())
         def edited(*args: Any, **kwargs: Any) -> Any:
-            with self._in_force(), _compat.tracing_apart(mark):
-                return original(*args, **kwargs)
+            shape, inputs = ArgumentSplitter(original, *self.statics).split(args, kwargs)
+            return flat(shape, *inputs)
 
         return edited
 
@@ -140,7 +147,7 @@ class Trace:
         files = self.version.files
         if known := next((file for file in files.values() if file.name == name), None):
             return known
-        if name in files or " (version " in name:
+        if name in files or any(name.startswith(f"{path} (version ") for path in files):
             raise NoPatch(f"An earlier edit of {Path(name).name} does not reach this function.")
         files[name] = SourceFile.read(name)
         return files[name]
@@ -194,7 +201,9 @@ class Trace:
             namespace = next(x for code, x in ran.items() if code.co_filename == file.name)
             imports += [(namespace, *item) for item in own.imports.items()]
         try:
-            trace = Version(old.original, files, codes, imports).trace(self.shape, self.inputs)
+            trace = Version(old.original, old.statics, files, codes, imports).trace(
+                self.shape, self.inputs
+            )
         except Exception as error:  # it is the user's code
             raise NoPatch(f"The edited function raises {describe(error)}") from error
         if trace.result_types != self.result_types:

@@ -138,7 +138,7 @@ def rewrite(
             raise TypeError("A static argument cannot be a range.")
         with progress(name_of(fun), "rewriting") as step:
             step("searching for a better form", 0.1)
-            trace = Version(fun).trace(shape, inputs)
+            trace = Version(fun, statics).trace(shape, inputs)
             attempt = Rewriter(trace, call, ranges, statics, gradient, deadline).attempt()
             step("judging it", 0.8)
             return _result(trace, attempt, bool(call.ranges), gradient)

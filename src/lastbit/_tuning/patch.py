@@ -26,7 +26,12 @@ _TAKE_A_PRECISION = frozenset(
     conv conv_general_dilated convolve correlate dot dot_general einsum inner matmul tensordot vdot
     """.split()
 )
-_CAST = m.Call(m.Attribute(attr=m.Name("astype")))
+_CONVERTS = m.OneOf(*map(m.Name, ("array", "asarray", "astype", "convert_element_type")))
+# Each has its dtype for its last argument.
+_CAST = m.Call(m.Attribute(attr=m.Name("astype")), [m.Arg()]) | m.Call(
+    m.Attribute(attr=_CONVERTS), [m.Arg(), m.Arg(keyword=None)]
+)
+_DTYPE = m.Arg(keyword=m.Name("dtype"))
 _RESULT = -1  # as a reader
 
 
@@ -55,7 +60,9 @@ def _dtype_for(way: Treatment, unit: Site) -> np.dtype:
 
 
 def _recast(dtype: str, node: Any) -> Any:
-    return node.with_changes(args=[cst.Arg(cst.parse_expression(dtype))])
+    given = next((x for x in node.args if m.matches(x, _DTYPE)), node.args[-1])
+    new = given.with_changes(value=cst.parse_expression(dtype))
+    return node.with_changes(args=[new if x is given else x for x in node.args])
 
 
 def _cast_again(dtype: str, node: Any, convert: str = "") -> Any:
@@ -203,10 +210,12 @@ class _Patcher:
         for frame, dtype in chosen.items():
             place = self._place(frame)
             made: Any = self._made.get(frame)
-            if self._is_a_cast(frame):
+            if self._is_a_cast(frame) or any(
+                m.matches(x, _DTYPE) for x in getattr(place.node, "args", ())
+            ):
                 name = self._name(place, f"jax.numpy.{dtype.name}")
                 self._edits(place).then(place.node, functools.partial(_recast, name))
-            elif self._needs_casts(frame, stays, narrows):
+            if not self._is_a_cast(frame) and self._needs_casts(frame, stays, narrows):
                 self._cast_operands(place, dtype, cast_already)
             method, call = place.around[:2]
             is_cast_next = m.matches(call, _CAST) and call.func is method
@@ -223,7 +232,7 @@ def patched(search: Search, ways: Mapping[int, Treatment]) -> Version:
     """
     highest = [n for n, way in ways.items() if way.action is Action.HIGHEST]
     dtypes = {n: _dtype_for(way, search.units[n]) for n, way in ways.items() if n not in highest}
-    trace = Version(search.goal.fun).trace(*search.goal.first_call)
+    trace = Version(search.goal.fun, search.goal.statics).trace(*search.goal.first_call)
     patcher = _Patcher(search, trace)
     patcher.at_highest(highest)
     patcher.in_dtypes(dtypes, any(way.action is Action.NARROW for way in ways.values()))
