@@ -94,12 +94,13 @@ def test_a_fault_comes_before_a_worse_root():
     ("fun", "given"),
     [
         (lambda x: x * x, lb.between(0, 1)),  # whose true result underflows
+        (lambda x: x[0] * x[1] + x[2] * x[3], lb.between(0, 1, shape=4)),
         (jnp.exp, lb.between(-200, 200)),
         (jnp.log, lb.between(1e-30, math.inf)),
         (jnp.var, lb.between(1, 100, shape=20)),
         (jax.nn.softmax, lb.between(-10, 10, shape=(2, 5))),
     ],
-    ids=["square", "exp", "log", "var", "softmax"],
+    ids=["square", "products", "exp", "log", "var", "softmax"],
 )
 def test_healthy_code_raises_no_alarm(fun, given):
     assert lb.audit(fun)(given).verdict in ("accurate", "expected")
@@ -162,6 +163,7 @@ def test_a_comparison_finds_a_narrow_difference():
         ((np.zeros(2), 1), {}, "one real number"),
         ((0, 1), {"dtype": "int32"}, "must be one of"),
         ((1e6, 1e7), {"dtype": "float16"}, "No finite float16"),
+        ((1.001, 1.002), {"dtype": "bfloat16"}, "No bfloat16 is between"),
         ((0, 1), {"shape": (0,)}, "positive integers"),
         ((0, 1), {"shape": (1000, 1000)}, "may have 65,536 elements"),
     ],

@@ -41,6 +41,7 @@ FORMULAS = {
     "angle": (lambda m, x: m.arccos(1 - x), [(1e-20, 1)], 6.3),
     "arctangents": (lambda m, x: m.arctan(x + 1) - m.arctan(x), [(1, 1e8)], 6.3),
     "tail": (lambda m, x: 1 - m.erf(x), [(0.1, 8)], 5.5),
+    "vasicek": (lambda m, k, t: (t - (1 - m.exp(-k * t)) / k) / k, [(1e-8, 2), (0.01, 30)], 5.7),
     "cube roots": (lambda m, x: m.cbrt(x + 1) - m.cbrt(x), [(1, 1e15)], 6),
 }
 
@@ -119,6 +120,13 @@ def test_a_result_is_the_same_mathematics_outside_its_range():
     better = lb.rewrite(lambda x: jnp.sqrt(x * x + 1) - x)(lb.between(1, 1e9))
     x = np.array([-20, -1, 0, 0.5])
     np.testing.assert_allclose(better.function(np.float32(x)), np.hypot(x, 1) - x, rtol=1e-4)
+
+
+@pytest.mark.slow
+def test_a_power_keeps_the_inputs_that_a_logarithm_would_lose():
+    better = lb.rewrite(lambda p, n: 1 - (1 - p) ** n)(lb.between(1e-12, 0.5), lb.between(1, 99))
+    assert better.digits > 6 and better.function(1.0, 0.0) == 0 and better.function(3.0, 2.0) == -3
+    assert jax.grad(better.function)(1.0, 3.0) == 0
 
 
 def test_no_branch_leaks_a_nan():

@@ -158,6 +158,39 @@ def test_a_named_constant_can_still_be_changed(monkeypatch):
     assert better.function(0.1) == pytest.approx(np.log1p(np.exp(0.5)) / 5)
 
 
+class Soft:
+    def __init__(self, weight):
+        self.weight = weight
+
+    def __call__(self, x):
+        return jnp.log(1 + jnp.exp(x * self.weight))
+
+
+def test_a_weight_that_is_closed_over_stays_a_weight():
+    layer = Soft(jnp.float32(1.5))
+    patch = lb.rewrite(lambda x: layer(x))(lb.between(-20, 100)).patch
+    assert "+        return jax.nn.softplus(self.weight * x)" in patch
+
+
+@pytest.mark.slow
+def test_no_patch_stands_on_the_value_of_a_parameter():
+    def spread(x, n=50):
+        return jnp.sum(x * x) / n - (jnp.sum(x) / n) ** 2
+
+    def total(x, keeps=False):
+        return jnp.log(jnp.exp(x).sum(-1, keepdims=keeps))
+
+    for fun, x, name in ((spread, 1e3 + normal(50), "n"), (total, 100 * normal(3, 4), "keeps")):
+        result = lb.rewrite(fun)(x)
+        assert result.patch is None and f"value of `{name}`" in " ".join(str(result).split())
+
+
+@pytest.mark.slow
+def test_an_axis_stays_as_it_was_written():
+    better = lb.rewrite(lambda z: jnp.exp(z) / jnp.exp(z).sum(1)[:, None])(100 * normal(3, 4))
+    assert "jax.nn.softmax(z, axis=1)" in better.source
+
+
 def less_one(e, x):
     return (e - 1) / x
 

@@ -196,6 +196,9 @@ def fix_file(request: Request, gradient: bool, writes: bool) -> int:
     _prose(f"{name}: {before}. No patch can be written.", *dict.fromkeys(fixer.reasons)).show(
         sys.stdout
     )
+    for finding in fixer.before.findings[:1]:
+        where = f"{Path(finding.file).name}:{finding.line}"
+        _prose(f"The audit's advice for {where} is this: {finding.advice}").show(sys.stdout)
     if not fixer.rewritten.reason:
         Styled.of(["", *str(fixer.rewritten).split("\n")]).show(sys.stdout)
     if fixer.plan is not None and fixer.plan.changes:

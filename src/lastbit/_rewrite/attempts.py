@@ -18,6 +18,7 @@ from lastbit._interpreter.arguments import ArgumentSplitter
 from lastbit._interpreter.arithmetic import has_float_dtype
 from lastbit._patches.files import NoPatch
 from lastbit._patches.versions import Trace, Version
+from lastbit._rewrite.constants import namer_of
 from lastbit._rewrite.excerpts import source_of
 from lastbit._rewrite.formulas.population import Population
 from lastbit._rewrite.generating import generated
@@ -25,7 +26,6 @@ from lastbit._rewrite.improving import LONGEST, Change, Improver, searched
 from lastbit._rewrite.judging import FormulaJudge, Judge, RangeJudge, SampleJudge
 from lastbit._rewrite.placing import Placer, with_shape_of
 from lastbit._rewrite.reading import Reading
-from lastbit._rewrite.spelling import namer_of
 
 _WORST_CALLS, _RANDOM_CALLS = 6, 18  # of a range, at which to watch a function's formulas
 

@@ -73,6 +73,12 @@ def _needed(tree: ast.Module, moments: Sequence[Moment]) -> tuple[list[Any], dic
     return chosen, numbers
 
 
+def _import(statement: Any, used: set[str]) -> str:
+    """Of just the names that are used."""
+    statement.names = [x for x in statement.names if (x.asname or x.name.partition(".")[0]) in used]
+    return ast.unparse(statement)
+
+
 def _excerpt(text: str, moments: Sequence[Moment]) -> str:
     chosen, numbers = _needed(ast.parse(text), moments)
     lines = text.split("\n")
@@ -86,7 +92,8 @@ def _excerpt(text: str, moments: Sequence[Moment]) -> str:
         return f"\n\n{own}\n\n" if isinstance(x, _DEFINITIONS) else own
 
     chosen.sort(key=lambda x: x.lineno)
-    imports = [code(x) for x in chosen if isinstance(x, _IMPORTS)]
+    used = set().union(*map(_free, chosen))
+    imports = [_import(x, used) for x in chosen if isinstance(x, _IMPORTS)]
     constants = [f"{name} = {value!r}" for name, value in numbers.items()]
     others = [code(x) for x in chosen if not isinstance(x, _IMPORTS)]
     return re.sub("\n{4,}", "\n\n\n", "\n".join([*imports, "", *constants, *others])).strip() + "\n"

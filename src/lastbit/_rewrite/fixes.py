@@ -31,11 +31,13 @@ class Fix(NamedTuple):
 
 
 def helps(before: Report, after: Report) -> bool:
-    """The search has judged a patch already. The audit of the copy must not contradict that."""
-    is_mended = before.verdict == "faulty" and after.verdict in ("accurate", "expected")
-    if before.metric is not None and after.metric is not None:
-        return after.trusted and (after.metric <= before.metric or is_mended)
-    return is_mended or (after.trusted and not after.digits < before.digits - _AS_GOOD)
+    """A patch for a function with no fault mends its gradient, which the search has judged."""
+    is_sound = after.verdict in ("accurate", "expected")
+    if before.metric is not None and after.metric is not None and after.metric < before.metric:
+        return after.trusted
+    if before.verdict == "faulty":
+        return is_sound or (after.trusted and after.digits > before.digits + _AS_GOOD)
+    return after.trusted and not after.digits < before.digits - _AS_GOOD
 
 
 def is_enough(report: Report, digits: float | None, tolerance: float | None) -> bool:

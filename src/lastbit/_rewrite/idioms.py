@@ -18,7 +18,6 @@ from lastbit._rewrite.formulas.expressions import (
     ONE,
     Expr,
     built,
-    is_never_negative,
     nodes,
     number,
     replaced,
@@ -55,9 +54,11 @@ def _alike(a: Reduction, b: Reduction) -> bool:
 
 
 class Idioms:
-    def __init__(self, reductions: Mapping[Expr, Reduction], largest: float) -> None:
-        """`largest` is the dtype's largest value."""
-        self._reductions, self._largest = reductions, largest
+    def __init__(
+        self, reductions: Mapping[Expr, Reduction], largest: float, has_signs: bool
+    ) -> None:
+        """`largest` is the dtype's largest value. If it `has_signs`, factors may be negative."""
+        self._reductions, self._largest, self._has_signs = reductions, largest, has_signs
 
     def _reduction(self, x: Expr, *ops: str) -> Reduction | None:
         found = self._reductions.get(x)
@@ -105,6 +106,21 @@ class Idioms:
     def _softmax(self, x: Expr) -> Iterator[Expr]:
         for logits, over, rest in self._ratios(product(x)):
             yield rest.expr() * Expr("softmax", logits, value=over)
+        yield from self._shifted(product(x))
+
+    def _shifted(self, whole: Product) -> Iterator[Expr]:
+        """A softmax with weights or a mask, in which each exponential is divided by the largest."""
+        for leaf in (y for y, n in whole.factors.items() if n == -1):
+            over = self._reduction(leaf, "sum", "mean")
+            own = product(over.operand).factors if over and over.broadcasts_back else {}
+            for y in (
+                y for y, n in own.items() if y.op == "exp" and n == whole.factors.get(y) == 1
+            ):
+                assert over
+                shift = built("stop_gradient", Expr("amax", y.args[0], value=over))
+                smaller = {y: built("exp", y.args[0] - shift)}
+                total_of = Expr(over.op, replaced(over.operand, smaller), value=over)
+                yield replaced(whole.expr(), smaller | {leaf: total_of})
 
     def _log_softmax(self, x: Expr) -> Iterator[Expr]:
         for term in terms(x):
@@ -115,15 +131,10 @@ class Idioms:
 
     def _sum_of_logarithms(self, whole: Reduction) -> Expr:
         operand = whole.operand
-        plain = built("log", built("abs", operand))
-        is_exponential = is_never_negative(operand) or any(
-            y.op == "exp" for y in product(operand).factors
-        )
-        return Expr(
-            "sum",
-            logarithm(operand, has_signs=True) if is_exponential else polished(plain),
-            value=whole,
-        )
+        if any(y.op == "exp" for y in product(operand).factors):
+            return Expr("sum", logarithm(operand, self._has_signs), value=whole)
+        size = built("abs", operand) if self._has_signs else operand
+        return Expr("sum", polished(built("log", size)), value=whole)
 
     def _logarithm(self, x: Expr) -> Expr | None:
         whole = product(x)

@@ -1,7 +1,7 @@
 """Finding what to rewrite in a traced function, and editing its source one formula at a time."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +14,7 @@ from lastbit._interpreter.arithmetic import has_float_dtype
 from lastbit._patches.files import NoPatch
 from lastbit._patches.versions import Trace
 from lastbit._rewrite import idioms
+from lastbit._rewrite.constants import namer_of
 from lastbit._rewrite.formulas.expressions import Expr, nodes, replaced
 from lastbit._rewrite.formulas.floats import as_function
 from lastbit._rewrite.formulas.operations import TESTS
@@ -21,7 +22,6 @@ from lastbit._rewrite.formulas.population import Population
 from lastbit._rewrite.formulas.search import FormulaSearch
 from lastbit._rewrite.placing import Placer
 from lastbit._rewrite.reading import Reading
-from lastbit._rewrite.spelling import namer_of
 from lastbit._rewrite.watching import Values, watched
 
 LONGEST = 200  # operations of one formula
@@ -75,6 +75,8 @@ def _helps(change: Change, seen: Sequence[Values], before: Callable[..., Any] | 
             truth = np.asarray(new(*(np.asarray(x).astype(FLOAT64) for x in given)))
         old = before(values) if before else values[change.old]
         if np.shape(old) == truth.shape:
+            if (np.isnan(truth) & ~np.isnan(np.asarray(old).astype(FLOAT64))).any():
+                return False
             errors.append([_error(x, truth) * 2.0 ** precision(dtype) for x in (old, new(*given))])
     return any(old > 10 and own < min(old / 4, 4 * old**0.5) for old, own in errors)
 
@@ -136,9 +138,7 @@ class Improver:
             for root in roots
             for x in reversed(nodes(root))
             if x in reading.makers and has_float_dtype(reading.avals[x])
-            for form in idioms.Idioms(
-                reading.reductions, float(jnp.finfo(reading.avals[x].dtype).max)
-            ).forms(x)
+            for form in _idioms(x, reading)
         ]
         formulas = [
             x
@@ -205,6 +205,12 @@ class Improver:
             self._judges_gradient,
             self._deadline,
         )
+
+
+def _idioms(x: Expr, reading: Reading) -> Iterable[Expr]:
+    largest = float(jnp.finfo(reading.avals[x].dtype).max)
+    each = (idioms.Idioms(reading.reductions, largest, has_signs) for has_signs in (False, True))
+    return dict.fromkeys(form for known in each for form in known.forms(x))
 
 
 def _skeleton(x: Expr) -> Expr:

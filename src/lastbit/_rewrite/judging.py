@@ -39,6 +39,7 @@ class Marks(NamedTuple):
         slope_digits: the gradient's fewest, apart from what conditioning costs. None if unknown.
         root_digits: the fewest near a root, if `digits` leaves such points out.
         lossy: the share of the random points that lose a digit.
+        part_digits: as `slope_digits`, with each partial derivative judged by its own size.
     """
 
     digits: float
@@ -50,6 +51,7 @@ class Marks(NamedTuple):
     root_digits: float | None = None
     profiles: tuple[Profile, ...] = ()
     lossy: float = 0.0
+    part_digits: float = 0.0
 
     def is_better_than(self, old: "Marks", judges_gradient: bool) -> bool:
         is_no_worse = self.fewest >= old.fewest - 0.3 and self.mean >= old.mean - 0.05
@@ -113,7 +115,11 @@ class FormulaJudge:
         slopes = min(marks.slope_digits or 0.0 for marks in each)
         means = (float(np.mean(column)) for column in zip(*(x[1:4] for x in each), strict=True))
         return worst._replace(
-            fewest=next(means), mean=next(means), broken=next(means), slope_digits=slopes
+            fewest=next(means),
+            mean=next(means),
+            broken=next(means),
+            slope_digits=slopes,
+            part_digits=min(x.part_digits for x in each),
         )
 
     def _marks(self, fun: Callable[..., Any], output: int, held: Points, own: Points) -> Marks:
@@ -127,7 +133,7 @@ class FormulaJudge:
         every = held if own is held else held.beside(own)
         ruler, (values, slopes) = Ruler(every), compiled(of_scalars)(*every.inputs)
         with np.errstate(all="ignore"):
-            errors, (slope_errors, _) = ruler.errors(values), ruler.slope_errors(slopes)
+            errors, (slope_errors, in_parts) = ruler.errors(values), ruler.slope_errors(slopes)
         digits = (
             np.clip(ruler.bits - np.log2(np.maximum(2**errors - 1, 1)), 0, None) * _DIGITS_IN_A_BIT
         )
@@ -135,17 +141,22 @@ class FormulaJudge:
         is_at_a_root &= self.population.has_ranges
         first, last = slice(held.size), slice(every.size - own.size, None)
         shown, near_a_root = _apart_from_roots(digits[last], is_at_a_root[last])
-        lost = np.maximum(slope_errors - ruler.conditioning, 1)[first]
+
+        def slope_digits(bits: np.ndarray) -> float:
+            lost = np.maximum(bits - ruler.conditioning, 1)[first].max()
+            return max(float(ruler.bits + 1 - lost), 0.0) * _DIGITS_IN_A_BIT
+
         return Marks(
             shown,
             _apart_from_roots(digits[first], is_at_a_root[first])[0],
             float(digits[first].mean()),
             float((slope_errors[first] > ruler.bits + 1).mean()),
             held.size,
-            max(float(ruler.bits + 1 - lost.max()), 0.0) * _DIGITS_IN_A_BIT,
+            slope_digits(slope_errors),
             near_a_root,
             self._profiles(every.inputs, digits),
             float((errors[first] > A_DIGIT).mean()),
+            slope_digits(in_parts),
         )
 
     def _profiles(self, inputs: np.ndarray, digits: np.ndarray) -> tuple[Profile, ...]:

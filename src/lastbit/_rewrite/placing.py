@@ -2,18 +2,17 @@
 
 import functools
 from collections.abc import Collection, Iterator, Sequence
-from types import ModuleType
 from typing import Any
 
 import libcst as cst
-import libcst.matchers as m
 from flint import arb
 
 from lastbit._interpreter.sites import Site
 from lastbit._patches.edits import Edits
 from lastbit._patches.files import NoPatch, SourceFile
-from lastbit._patches.places import Place, Vocabulary, names_in
+from lastbit._patches.places import Place, Vocabulary
 from lastbit._patches.versions import Trace
+from lastbit._rewrite import safety
 from lastbit._rewrite.formulas.expressions import ZERO, Expr, nodes
 from lastbit._rewrite.formulas.operations import OPERATIONS
 from lastbit._rewrite.formulas.truth import bits, exact_function
@@ -24,8 +23,6 @@ from lastbit._rewrite.spelling import Speller
 _LONGEST_IN_PLACE = 300  # characters, where no statement can go before the expression
 _SAME = 1e-6  # relative: a series is only as good as its dtype
 _FORMULA_OPS = OPERATIONS.keys() | {"leaf", "number", "named", "pi", "power", "series", "where"}
-_BRANCHES = m.If() | m.IfExp() | m.Match()
-_BINDS = m.AssignTarget() | m.AugAssign() | m.AnnAssign() | m.For() | m.NamedExpr()
 
 
 def _are_equal(a: Expr, b: Expr, points: Sequence[dict[Expr, float]]) -> bool:
@@ -136,7 +133,7 @@ class Placer:
         lines = list(self._saved(speller, new, spelled, vocabulary))
         used = _used(new, spelled, speller.variables(speller.moment))
         opened = self._opened(old, set(used))
-        unused = {p.statement for x in opened for p in self._require_fixed(speller, x, site, depth)}
+        makers = [maker for x in opened for maker in self._makers(speller, x, site, depth)]
         printer = Printer(vocabulary, spelled, speller.axis, speller.picked, place.takes_statements)
         (text,) = printer.print(new)
         if len(text.code) > _LONGEST_IN_PLACE:
@@ -144,8 +141,12 @@ class Placer:
                 f"The new formula needs several lines, and {place} cannot take statements."
             )
         lines += [(place.statement, line) for line in printer.lines]
+        # A formula's algebra holds for any value of a named constant, and an idiom's may not.
+        symbols = [x.value[0] for x in nodes(old) if x.op == "named" and self._points]
+        code = " ".join([text.code, *(line for _, line in lines)])
+        safety.require_settings_kept([place, *makers], code, symbols)
         self._vocabularies[place.function] = vocabulary
-        return place, text.code, lines, unused - {place.statement}
+        return place, text.code, lines, {maker.statement for maker in makers} - {place.statement}
 
     def _saved(
         self, speller: Speller, new: Expr, spelled: dict[Expr, Text], vocabulary: Vocabulary
@@ -179,56 +180,14 @@ class Placer:
             y for operand in inner if operand not in used for y in self._opened(operand, used)
         ]
 
-    def _require_fixed(self, speller: Speller, x: Expr, site: Site, depth: int) -> list[Place]:
-        """The lines that compute `x`. Another call must not be able to compute it otherwise."""
-        place = speller.place
-        makers = [p for p in speller.places_of(x) if p.function is place.function]
-        frames = [self._trace.stack(s)[::-1] for s in self._reading.makers.get(x, ())]
-        outer = self._trace.stack(site)[::-1][:depth]
-        if frames and not any(stack[:depth] == outer and len(stack) > depth for stack in frames):
+    def _makers(self, speller: Speller, x: Expr, site: Site, depth: int) -> list[Place]:
+        """The expressions that compute `x`, which no other call may compute otherwise."""
+        place, outer = speller.place, self._trace.stack(site)[::-1][:depth]
+        stacks = [self._trace.stack(maker)[::-1] for maker in self._reading.makers.get(x, ())]
+        own = [stack[depth:] for stack in stacks if stack[:depth] == outer and stack[depth:]]
+        if stacks and not own:
             raise NoPatch(f"The formula at {place} relies on what this caller passes to it.")
-        helpers = (
-            self._trace.place(f)
-            for stack in frames
-            if stack[:depth] == outer
-            for f in stack[depth + 1 :]
-        )
-        if any(helper and m.findall(helper.function, _BRANCHES) for helper in helpers) or (
-            makers and not any(_is_fixed(p, place) for p in makers)
-        ):
-            raise NoPatch(f"Python may compute a part of the formula at {place} in another way.")
+        makers = [maker for maker in speller.places_of(x) if maker.function is place.function]
+        helpers = (self._trace.place(frame) for stack in own for frame in stack[1:])
+        safety.require_fixed(place, makers, list(filter(None, helpers)))
         return makers
-
-
-def _is_fixed(maker: Place, place: Place) -> bool:
-    """Whether `maker` always runs before `place`, with nothing conditional between them."""
-    callee = getattr(maker.node, "func", None)
-    while isinstance(callee, cst.Attribute) and not isinstance(callee.value, cst.Name):
-        callee = callee.value
-    variables = maker.visits[0].locals
-    if (
-        isinstance(callee, cst.Name)
-        and callee.value in maker.visits[0].code.co_varnames[: maker.visits[0].code.co_argcount]
-    ):
-        return isinstance(variables.get(callee.value), ModuleType)
-    own = [x for x in maker.around if x not in (place.node, *place.around)]
-    if any(
-        isinstance(x, cst.IfExp | cst.BooleanOperation | cst.BaseCompoundStatement) for x in own
-    ):
-        return False
-    first, last = (place.file.positions[p.statement].start.line for p in (maker, place))
-    assigned = set().union(
-        *(names_in(getattr(x, "target", x)) for x in m.findall(maker.statement, _BINDS))
-    )
-    between = (
-        x
-        for x in m.findall(place.function, m.If() | m.For() | m.While() | m.Try() | m.Match())
-        if first < place.file.positions[x].start.line <= last
-    )
-    rebound = (
-        names_in(getattr(y, "target", y))
-        for x in between
-        for y in m.findall(x, _BINDS)
-        if x not in place.around or isinstance(x, cst.For | cst.While)
-    )
-    return first <= last and not any(names & assigned for names in rebound)

@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping
 from fractions import Fraction
 from typing import NamedTuple
 
+import numpy as np
+
 from lastbit._patches.edits import AND, ATOM, COMPARISON, LOOSEST, OR, POWER, PRODUCT, SIGN, SUM
 from lastbit._patches.files import NoPatch
 from lastbit._patches.places import Vocabulary
@@ -43,18 +45,16 @@ class Text(NamedTuple):
 
 
 def number_text(value: Fraction, prefers_fractions: bool = False) -> Text:
-    decimal = repr(float(value)).removesuffix(".0").replace("e+", "e").replace("e-0", "e-")
+    """A large number is written as a float, since JAX would take an integer for an int32."""
+    if value.denominator == 1 and abs(value) < 10**6:
+        return Text(str(value), SIGN if value < 0 else ATOM)
+    scientific = np.format_float_scientific(float(value), trim="-", exp_digits=1).replace("+", "")
+    plain = repr(float(value))
+    decimal = scientific if "e" in plain or len(scientific) < len(plain) - 2 else plain
     fraction = f"{value.numerator} / {value.denominator}"
-    if value.denominator == 1 and abs(value) >= 10**6:
-        decimal = min(
-            repr(float(value)),
-            f"{float(value):.0e}".replace("e+0", "e"),
-            key=lambda x: (float(x) != value, len(x)),
-        ).replace("e+", "e")
-    is_fraction = value.denominator <= 10**7 and len(fraction) < len(
-        decimal
-    ) + 3 * prefers_fractions * (value.denominator > 1)
-    return Text(fraction, PRODUCT) if is_fraction else Text(decimal, SIGN if value < 0 else ATOM)
+    if 1 < value.denominator <= 10**7 and len(fraction) < len(decimal) + 3 * prefers_fractions:
+        return Text(fraction, PRODUCT)
+    return Text(decimal, SIGN if value < 0 else ATOM)
 
 
 def _sides(test: Expr) -> tuple[str, str]:
@@ -164,6 +164,7 @@ class Printer:
         options = [f"b={weights.code}" for weights in operands[1:]]
         options = [f"axis={axis}"] * (not has_no_axis) + options
         keeps = over.keepdims or (over.op == "centre" and not has_no_axis)
+        options += ["initial=0"] * (x.op == "amax" and x.args[0].op == "abs")  # for an empty array
         options += ["keepdims=True"] * (keeps and x.op not in KEEP_THEIR_SHAPE)
         return self._call(ARRAY_FUNCTIONS[x.op], operands[0].code, *options)
 

@@ -17,8 +17,8 @@ from lastbit._interpreter.sites import Site, sites_of
 from lastbit._rewrite.formulas.expressions import PI, Expr, number
 from lastbit._rewrite.formulas.operations import OPERATIONS
 
-# For a site and the value of one of its constants, the user's text for that constant, if any.
-Namer = Callable[[Site, float], str | None]
+# For a site and the value of one of its constants, that constant in the user's own names, if any.
+Namer = Callable[[Site, float], Expr | None]
 
 _PRIMITIVES = {name: name for name in OPERATIONS} | {"logistic": "sigmoid", "add_any": "add"}
 _FUNCTIONS = {"arccosh": "acosh"} | {
@@ -115,6 +115,7 @@ class Reading:
         self.closed_over: dict[int, Expr] = {}  # by the id of the array
         self.roots: dict[Expr, None] = {}
         self._leaves: dict[Any, Expr] = {}
+        self._scalars: dict[Expr, float] = {}
         self.arguments = [self._leaf(i, aval) for i, aval in enumerate(jaxpr.in_avals)]
         self.outputs = self._follow(jaxpr, self.arguments, None)
         self.roots |= dict.fromkeys(self.outputs)
@@ -142,21 +143,29 @@ class Reading:
         ):
             return self.closed_over.setdefault(id(value), self._leaf(("constant", id(value)), aval))
         exact = constant_of(held)
-        text = site and exact.op == "number" and self._namer(site, held)
-        return Expr("named", value=(text, held)) if text else exact
+        return (self._namer(site, held) if site and exact.op == "number" else None) or exact
+
+    def _closed_over(self, value: Any, aval: Any) -> Expr:
+        leaf = self.closed_over.setdefault(id(value), self._leaf(("constant", id(value)), aval))
+        if not aval.shape and has_float_dtype(aval) and not is_complex(aval.dtype):
+            self._scalars[leaf] = float(value)
+        return leaf
+
+    def _named(self, x: Expr, site: Site | None) -> Expr:
+        """A scalar that the function closes over, such as a layer's weight, may have a name."""
+        return (self._namer(site, self._scalars[x]) if site and x in self._scalars else None) or x
 
     def _follow(self, jaxpr: Any, inputs: Sequence[Expr], caller: Site | None) -> list[Expr]:
         key, bare = caller.key if caller else (), jaxpr.jaxpr
         constants = [
-            self._constant(x, v.aval, None)
-            for x, v in zip(jaxpr.consts, bare.constvars, strict=True)
+            self._closed_over(x, v.aval) for x, v in zip(jaxpr.consts, bare.constvars, strict=True)
         ]
         given = zip([*bare.constvars, *bare.invars], [*constants, *inputs], strict=True)
         self.values |= {(key, variable): x for variable, x in given}
 
         def read(atom: Any, site: Site | None = None) -> Expr:
             if not isinstance(atom, Literal):
-                return self.values[key, atom]
+                return self._named(self.values[key, atom], site)
             return self._constant(
                 atom.val, atom.aval, site, exact_number(site, atom) if site else None
             )
@@ -285,11 +294,9 @@ class Reading:
             square = Expr("power", first, value=2)
             return square if name == "square" else Expr("sub", number(1), square)
         if name == "integer_pow":
-            text = self._namer(site, exponent := site.params["y"])
+            named = self._namer(site, site.params["y"])
             return (
-                Expr("pow", first, Expr("named", value=(text, exponent)))
-                if text
-                else Expr("power", first, value=exponent)
+                Expr("pow", first, named) if named else Expr("power", first, value=site.params["y"])
             )
         if op == "pow" and operands[1].op == "number":
             exponent = operands[1].value

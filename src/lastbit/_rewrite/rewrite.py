@@ -43,6 +43,11 @@ def _notes(before: Marks, after: Marks, full: float, has_ranges: bool) -> Iterat
     elif after.slope_digits is not None:
         digits = min(after.slope_digits, full)
         yield f"Its gradient has {digits:.1f} digits or more, where conditioning allows."
+        if after.part_digits < digits - 1:
+            yield (
+                "That is beside its largest component. A far smaller partial derivative may have "
+                f"only {after.part_digits:.1f} digits of its own."
+            )
 
 
 def _unchanged(

@@ -1,14 +1,11 @@
 """The user's own words for a value at one place: a variable, a lookup, or an expression."""
 
-import functools
-import numbers
 from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
 import libcst as cst
 import libcst.matchers as m
-import numpy as np
 
 from lastbit import _compat
 from lastbit._interpreter.sites import Site
@@ -17,48 +14,13 @@ from lastbit._patches.files import NoPatch
 from lastbit._patches.moments import Moment
 from lastbit._patches.places import UNKNOWN, Place, evaluated, names_in, text_of
 from lastbit._patches.versions import Trace
+from lastbit._rewrite.constants import number_at
 from lastbit._rewrite.formulas.expressions import Expr, nodes
 from lastbit._rewrite.printing import Text
 from lastbit._rewrite.reading import Reading, Reduction
 
 _LOOKUP = m.Name() | m.Attribute() | m.Subscript()
 _AXIS_POSITIONS = dict.fromkeys("sum mean prod max amax softmax".split(), 1) | {"norm": 2}
-
-
-def _number(value: Any) -> float | None:
-    is_scalar = isinstance(value, numbers.Real) or (
-        hasattr(value, "dtype") and np.shape(value) == ()
-    )
-    try:
-        return float(value) if is_scalar and not _compat.variable_of(value) else None
-    except Exception:  # a tracer of a constant
-        return None
-
-
-def namer_of(trace: Trace) -> Any:
-    """A constant that is written with a variable's name is the user's to change, so it is kept."""
-
-    @functools.cache
-    def text_at(frame: Any, value: float) -> str | None:
-        try:
-            place = trace.place(frame)
-        except NoPatch:
-            return None
-        for node in place.operands() if place else ():
-            assert place
-            moment = place.visits[0]
-            variables = (
-                {**moment.globals, **moment.locals}.get(name, np) for name in names_in(node)
-            )
-            is_own = any(not isinstance(x, ModuleType) for x in variables)
-            if is_own and any(_number(evaluated(node, visit)) == value for visit in place.visits):
-                return text_of(node)
-        return None
-
-    def namer(site: Site, value: float) -> str | None:
-        return next(filter(None, (text_at(frame, value) for frame in trace.stack(site))), None)
-
-    return namer
 
 
 def as_text(node: cst.CSTNode) -> Text:
@@ -74,7 +36,10 @@ class Speller:
         self._outer, self._depth = stack[:depth], depth
         place = trace.place(stack[depth]) if is_value_at(trace, reading, old, site, depth) else None
         if place is None:
-            raise NoPatch(f"The formula at {site.where()} is no expression of your source.")
+            raise NoPatch(
+                f"The formula at {site.where()} is inside a library's function, or is not "
+                "an expression that can be replaced."
+            )
         self.place = place
         self.parts = self._with_reductions(old)
         self.moment = max(place.visits, key=lambda x: len(set(self.variables(x)) & set(self.parts)))
@@ -141,11 +106,7 @@ class Speller:
                     found[x] = as_text(place.node)
             if x.op == "named":
                 node = cst.parse_expression(x.value[0])
-                found |= (
-                    {x: as_text(node)}
-                    if _number(evaluated(node, self.moment)) == x.value[1]
-                    else {}
-                )
+                found |= {x: as_text(node)} if number_at(node, self.moment) == x.value[1] else {}
         for lookup in m.findall(self.place.function, _LOOKUP):
             if (value := self._expression(evaluated(lookup, self.moment))) and value.leaves:
                 found.setdefault(value, as_text(lookup))
@@ -153,10 +114,12 @@ class Speller:
 
     def axis(self, over: Reduction) -> str | None:
         """As the user gave it, since it may be a variable, or may count from the end."""
+        sums = self._reading.reductions
+        operands = {sums[x].operand for x in self.parts if x in sums}
         alike = (
             x
-            for x in self.parts
-            if x in self._reading.reductions and self._reading.reductions[x][2::2] == over[2::2]
+            for x, own in sums.items()
+            if own.operand in operands and (own.axes, own.shape) == (over.axes, over.shape)
         )
         for place in (place for x in alike for place in self.places_of(x)):
             callee = getattr(place.node, "func", None)

@@ -31,6 +31,7 @@ _CONVERTS = m.OneOf(*map(m.Name, ("array", "asarray", "astype", "convert_element
 _CAST = m.Call(m.Attribute(attr=m.Name("astype")), [m.Arg()]) | m.Call(
     m.Attribute(attr=_CONVERTS), [m.Arg(), m.Arg(keyword=None)]
 )
+_AT = m.Subscript(m.Attribute(attr=m.Name("at")))
 _DTYPE = m.Arg(keyword=m.Name("dtype"))
 _RESULT = -1  # as a reader
 
@@ -181,7 +182,8 @@ class _Patcher:
 
     def _cast_operands(self, place: Place, dtype: np.dtype, cast_already: set[Any]) -> None:
         name = self._name(place, f"jax.numpy.{dtype.name}")
-        avals = {x: self._aval(place, x) for x in place.operands() if x not in cast_already}
+        operands = (x.value.value if m.matches(x, _AT) else x for x in place.operands())
+        avals = {x: self._aval(place, x) for x in operands if x not in cast_already}
         arrays = [x for x, a in avals.items() if has_float_dtype(a) and a.dtype != dtype]
         for x in arrays[-1:] if isinstance(place.node, cst.AugAssign) else arrays:
             is_scalar = isinstance(x, cst.Name) and not avals[x].shape

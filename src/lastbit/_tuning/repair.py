@@ -171,6 +171,17 @@ class _Repair:
             groups.setdefault((steps[unit].file, place_of(steps[unit])), []).append(unit)
         return {group[0]: group for group in groups.values()}
 
+    def evened(self, ways: Ways) -> Ways:
+        """With each expression changed every time that it runs, if that adds little work."""
+        weights, steps = self.search.weights, self.search.computation.steps
+        places = [(step.file, place_of(step)) for step in steps]
+        kinds = {(places[unit], way) for unit, way in ways.items()}
+        if len(by_place := dict(kinds)) < len(kinds):
+            return ways
+        even = {n: by_place[place] for n, place in enumerate(places) if place in by_place}
+        own, whole = (sum(weights[unit] for unit in units) for units in (ways, even))
+        return even if whole - own <= max(own / 2, _CHEAP * sum(weights)) else ways
+
     def _at_highest(self, experiments: Experiments) -> Ways:
         """The fewest products to ask for their highest precision, if that alone is enough."""
         modes = np.full(len(self.units), Mode.TRACED, np.int8)
@@ -237,7 +248,8 @@ def _find(search: Search) -> Plan:
             refusal = str(error).replace("\n", " ")
             continue
         if score.spare >= 0:
-            return search.plan(ways)
+            even = repair.evened(ways)
+            return search.plan(even if search.check(even).spare >= 0 else ways)
         old = search.check(best)
         best = ways if (score.spare, score.digits) > (old.spare + 0.01, old.digits) else best
         if score.digits >= search.goal.full_digits() - 0.01 and search.goal.asks_too_much():

@@ -89,7 +89,10 @@ def between(
         raise ValueError(f"The shape of a range must be positive integers, not {shape!r}.")
     if math.prod(lengths.tolist()) > _MOST_ELEMENTS:
         raise ValueError(f"A range may have {_MOST_ELEMENTS:,} elements, and {shape} has more.")
-    return Between(low, high, jnp.dtype(name), tuple(lengths.tolist()))
+    given = Between(low, high, jnp.dtype(name), tuple(lengths.tolist()))
+    if low < high and not any(low <= float(end) <= high for end in given.ends):
+        raise ValueError(f"No {name} is between {low!r} and {high!r}.")
+    return given
 
 
 def has_range(tree: Any) -> bool:

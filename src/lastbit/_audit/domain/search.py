@@ -11,7 +11,7 @@ import numpy as np
 from lastbit._arithmetics.extended import MOST_WORDS
 from lastbit._audit.domain.batch import Batch, Ranged
 from lastbit._audit.domain.climb import CHILDREN, climb, starts_for
-from lastbit._audit.domain.space import Points, Space, moved
+from lastbit._audit.domain.space import Points, Space, least_judged, moved
 from lastbit._engine.deadline import Deadline, OutOfTime
 from lastbit._formats import is_inexact, precision
 from lastbit._reference.leaves import Terms, distance, sizes_of
@@ -36,7 +36,7 @@ class Errors(NamedTuple):
         lost: the largest error of an element, or 0 where the point is not judged.
         excused: what rounding the inputs would cost that element, where that was measured.
         is_undefined: whether a true result is NaN.
-        is_outside: whether one is outside its dtype's normal range.
+        is_outside: whether one is too large or too small for its dtype.
         is_unsettled: whether the reference cannot tell.
         is_rough: whether it cannot, and is not zero. A true zero never settles.
     """
@@ -204,7 +204,9 @@ class Search:
             is_lost &= noise > unit * sizes_of(truth) + float(info.tiny)
             is_lost |= np.isinf(noise)
             is_lost &= ~(np.minimum(sizes, np.abs(other[0])) >= float(info.max) / 2)
-            is_outside = (sizes > float(info.max)) | ((0 < sizes) & (sizes < float(info.tiny)))
+            is_outside = (sizes > float(info.max)) | (
+                (0 < sizes) & (sizes < least_judged(info.dtype))
+            )
             is_outside &= ~is_lost
             is_undefined, is_rough = np.isnan(truth[0]) & ~is_lost, is_lost & (sizes > 0)
             flags |= np.stack([is_undefined, is_outside, is_lost, is_rough]).any(2)

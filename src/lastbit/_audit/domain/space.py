@@ -21,6 +21,11 @@ _LANDMARKS = (0.0, 1.0, -1.0, 2.0, -2.0, 0.5, -0.5, math.pi, math.pi / 2, -math.
 _MOST_CORNERS = 256
 
 
+def least_judged(dtype: np.dtype) -> float:
+    """Below this size, a result's error may be that of a term which has underflowed to zero."""
+    return float(jnp.finfo(dtype).tiny) * (1 if dtype == np.float16 else 2**24)
+
+
 class Axis:
     """The values of one range, in order. XLA on CPU reads most subnormals as zero, so it has none
     unless a bound is one."""

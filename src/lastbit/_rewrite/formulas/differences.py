@@ -146,6 +146,8 @@ def _of_sums(a: Expr, b: Expr, depth: int) -> Iterator[Expr]:
     items = terms(collected(a - b))
     if len(items) < len(terms(a - b)):
         yield total(items)
+    if 1 < len(constants := [x for x in items if not x.leaves]) < len(items):
+        yield total([total(constants), *(x for x in items if x.leaves)])
     for own in [items, *_peeled(items[:5] if len(items) <= 5 else [])]:
         yield from _by_pairs(own, (a, b), depth)
 

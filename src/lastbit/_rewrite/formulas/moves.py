@@ -15,6 +15,7 @@ from lastbit._rewrite.formulas.algebra import (
     cancelled,
     collected,
     magnitude,
+    product,
     terms,
     total,
 )
@@ -119,8 +120,10 @@ class Moves:
         return sorted(every, key=lambda x: -blame[x])[:_MOST_PLACES]
 
     def _series(self, x: Expr, floats: Floats, is_bad: np.ndarray) -> Iterator[Expr]:
-        yield from series.linearized(x, self._bits) if x.op in PRODUCTS else ()
         exact = _without_branches(x)
+        if len(x.leaves) > 1 and x.op in _SUMS | PRODUCTS:
+            for whole in [*[product(x)] * (x.op in PRODUCTS), *series.separated(exact)]:
+                yield from series.linearized(x, whole, self._bits)
         if x.op not in _SUMS | {"div", "mul", "log", "branch"} or exact.size < 2:
             return
         variables = series.variables_of(exact)

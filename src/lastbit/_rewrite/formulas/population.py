@@ -104,7 +104,9 @@ class Population:
         shape = len(self.leaves), count
         numbers = 10 ** rng.uniform(-2, 1.3, shape) * rng.choice([-1, 1, 1], shape)
         round_ones = rng.choice([0, 0, 1, -1, 2, 0.5], shape)
-        return np.where(rng.random(shape) < 0.15, round_ones, numbers).astype(self.dtype)
+        return np.where(
+            rng.random(shape) < rng.choice([0.05, 0.05, 0.9], count), round_ones, numbers
+        ).astype(self.dtype)
 
     def where_it_cancels(self, rng: np.random.Generator, root: Expr, count: int) -> np.ndarray:
         """Points on the way to the roots of the formula's sums and functions."""

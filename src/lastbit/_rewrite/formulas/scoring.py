@@ -7,6 +7,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from lastbit._audit.domain.space import least_judged
 from lastbit._formats import FLOAT64, precision
 from lastbit._rewrite.formulas.expressions import Expr
 from lastbit._rewrite.formulas.truth import Truth, truth_of
@@ -64,7 +65,7 @@ class Ruler:
         self._unit, least = 2.0**-self.bits, float(info.tiny) * 2.0**self.bits
         least = float(info.tiny) if info.dtype == np.float16 else least
         sizes, slopes = np.abs(points.truth.values), np.abs(points.truth.slopes)
-        self._scale = np.where(sizes < 4 * float(info.tiny), least, sizes)
+        self._scale = np.where(sizes < least_judged(info.dtype), least, sizes)
         self.has_slope = slopes <= float(info.max)
         # Near a root of the slope, its error is judged beside what rounding the inputs would cost.
         sizes = np.maximum(slopes, np.minimum(points.truth.drifts, 1e300) / 2**_ORDINARY_IN_A_SLOPE)

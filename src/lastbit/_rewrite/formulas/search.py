@@ -7,6 +7,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from lastbit._engine.deadline import Deadline, OutOfTime
+from lastbit._formats import FLOAT64
 from lastbit._rewrite.formulas.expressions import Expr, nodes
 from lastbit._rewrite.formulas.floats import LENGTH, Floats, as_function, compiled
 from lastbit._rewrite.formulas.guards import guarded
@@ -77,14 +78,13 @@ class FormulaSearch:
         self._floats = Floats(self.leaves, list(points.inputs))
         self._weights = _WEIGHTS[points.kinds] / _WEIGHTS[points.kinds].sum()
         self._shares = _WEIGHTS[points.kinds] ** 2
-        errors = self._ruler.errors(self._floats.value(self._root))
-        self._must_hold = (points.kinds == Kind.OUTSIDE) & (errors < self._ruler.bits / 4 + 1)
-        self._must_hold &= ~points.truth.is_a_limit & (
-            self._ruler.conditioning < self._ruler.bits / 4
+        errors, ruler = self._ruler.errors(self._floats.value(self._root)), self._ruler
+        slopes, _ = ruler.slope_errors(self._floats.gradient(self._root))
+        is_ordinary = ~points.truth.is_a_limit & (ruler.conditioning < ruler.bits / 4)
+        self._must_hold = (
+            (points.kinds == Kind.OUTSIDE) & is_ordinary & (errors < ruler.bits / 4 + 1)
         )
-        for x in nodes(self._root):  # a negative base has a power only at single exponents
-            if x.op == "pow" and x.args[1].leaves:
-                self._must_hold &= ~(self._floats.value(x.args[0]) < 0)
+        self._has_a_slope = self._must_hold & ruler.has_slope.all(0) & (slopes < ruler.bits / 2)
         self._losses: dict[Expr, np.ndarray] = {}
         self._scores: dict[Expr, float] = {}
         self._try(forms)
@@ -95,6 +95,7 @@ class FormulaSearch:
         own = self._ruler.slope_losses(slopes)
         losses = self._ruler.value_losses(errors) + own
         is_wrong = self._must_hold & (errors > 0.7 * self._ruler.bits)
+        is_wrong |= self._has_a_slope & ~np.isfinite(slopes).all(0)
         worst = ((self._ruler.needless(errors) + own) * self._shares).max()
         weighted = losses * self._weights
         score = weighted.sum() + _OF_THE_WORST * np.log2(max(worst, 1)) + 1e3 * is_wrong.any()
@@ -181,7 +182,27 @@ class FormulaSearch:
         fresh = self._drawn(form)
         found, known = losses(fresh), losses(self.points)[self.points.kinds != Kind.OUTSIDE]
         worst = np.argsort(-found)[:_COUNTEREXAMPLES]
-        return fresh.only(worst[found[worst] > known.max() + 1])
+        return fresh.only(worst[found[worst] > known.max() + 1]).beside(self._departures(form))
+
+    def _departures(self, form: Expr) -> Points:
+        """Ordinary numbers at which `form` is far from the formula, and wrong."""
+        inputs = np.hstack([self._population.outside(self._rng, LENGTH) for _ in range(4)])
+        found = []
+        for part in np.hsplit(inputs, 4):
+            floats = Floats(self.leaves, list(part))
+            old, new = (floats.value(x).astype(FLOAT64) for x in (self._root, form))
+            found.append(part[:, np.isfinite(old) & ~(np.abs(new - old) <= np.abs(old) / 64)])
+        points = self._with_truth(np.hstack(found)[:, : 4 * _COUNTEREXAMPLES], Kind.OUTSIDE)
+        if not points.size:
+            return points
+        floats, ruler = Floats(self.leaves, list(points.inputs)), Ruler(points)
+        old, new = (ruler.errors(floats.value(x)) for x in (self._root, form))
+        is_wrong = (
+            (old < ruler.bits / 4)
+            & (new > 0.7 * ruler.bits)
+            & (ruler.conditioning < ruler.bits / 4)
+        )
+        return points.only(np.flatnonzero(is_wrong)[: _COUNTEREXAMPLES // 4])
 
     def _checked(self) -> Expr:
         """The best form, as XLA compiles it."""
@@ -198,7 +219,7 @@ class FormulaSearch:
         """It is the formula itself if nothing is better."""
         outside = self._with_truth(self._population.outside(self._rng, _OUTSIDE), Kind.OUTSIDE)
         with np.errstate(all="ignore"):
-            self._use(self.points.beside(outside), [self._root])
+            self._use(outside.beside(self.points), [self._root])
             moves = Moves(self._floats)
             with contextlib.suppress(OutOfTime):
                 self._improve(moves)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import flint
 from flint import arb
 
-from lastbit._rewrite.formulas.algebra import Product, cancelled, product
+from lastbit._rewrite.formulas.algebra import PRODUCTS, Product, cancelled, product
 from lastbit._rewrite.formulas.expressions import (
     APPROXIMATE,
     ONE,
@@ -24,7 +24,7 @@ from lastbit._rewrite.formulas.expressions import (
     number,
     replaced,
 )
-from lastbit._rewrite.formulas.polynomials import simplest
+from lastbit._rewrite.formulas.polynomials import rational_forms, simplest
 from lastbit._rewrite.formulas.truth import ball, bits, exact_function
 
 T = Expr("leaf", value="t")
@@ -189,7 +189,7 @@ def _vanishing(whole: Product, precision: int) -> dict[Expr, tuple[Expr, Expansi
     factors = list(whole.factors)
     for y in factors:
         if (
-            len(y.args) == 1
+            (len(y.args) == 1 or y.op in ("add", "sub"))
             and y.op not in ("abs", "sqrt", "series")
             and (inner := variables_of(y))
         ):
@@ -200,11 +200,30 @@ def _vanishing(whole: Product, precision: int) -> dict[Expr, tuple[Expr, Expansi
     return found
 
 
-def linearized(x: Expr, precision: int) -> Iterator[Expr]:
-    """A product of functions of several small arguments, whose leading powers cancel."""
-    every = _vanishing(whole := product(x), precision) if len(x.leaves) > 1 else {}
+def separated(x: Expr) -> Iterator[Product]:
+    """Products in which a sum depends on one function's argument alone, as in `u + expm1(-u)`.
+
+    The argument is a product, and so can take the place of one of its inputs.
+    """
+    arguments = (y.args[0] for y in nodes(x) if len(y.args) == 1 and y.op not in PRODUCTS)
+    for u in dict.fromkeys(u for u in arguments if len(u.leaves) > 1):
+        whole = product(u)
+        for leaf in [y for y, n in whole.factors.items() if y.op == "leaf" and n == 1][:2]:
+            solved = product(T).times(whole.without(leaf), -1).expr()
+            for form in rational_forms(replaced(x, {u: T, leaf: solved}))[1:2]:
+                found = product(form)
+                if any(y.leaves == {T} and y.op in ("add", "sub") for y in found.factors):
+                    factors = {
+                        replaced(y, {T: u}, is_tidy=False): n for y, n in found.factors.items()
+                    }
+                    yield Product(found.coefficient, factors)
+
+
+def linearized(x: Expr, whole: Product, precision: int) -> Iterator[Expr]:
+    """`x`, which equals a product of functions of small arguments, whose leading powers cancel."""
+    every = _vanishing(whole, precision)
     choices = [[*every], *([y] for y in every if y in whole.factors and len(every) > 1)]
-    for chosen, length in itertools.product(filter(None, choices), (1, 2, 3, 4, 6)):
+    for chosen, length in itertools.product(filter(None, choices), _LENGTHS[:7]):
         near, radii = whole, [every[y][1].radii.get(length, 0) for y in chosen]
         for y in chosen:
             t, own = every[y]
@@ -213,4 +232,4 @@ def linearized(x: Expr, precision: int) -> Iterator[Expr]:
         if all(radii):
             sizes = (built("abs", every[y][0]) for y in chosen)
             test = built("lt", functools.reduce(functools.partial(built, "max"), sizes), min(radii))
-            yield built("branch", test, near.expr(), x, value=APPROXIMATE)
+            yield built("branch", test, cancelled(near.expr()), x, value=APPROXIMATE)
