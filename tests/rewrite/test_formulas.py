@@ -42,6 +42,7 @@ FORMULAS = {
     "arctangents": (lambda m, x: m.arctan(x + 1) - m.arctan(x), [(1, 1e8)], 6.3),
     "tail": (lambda m, x: 1 - m.erf(x), [(0.1, 8)], 5.5),
     "vasicek": (lambda m, k, t: (t - (1 - m.exp(-k * t)) / k) / k, [(1e-8, 2), (0.01, 30)], 5.7),
+    "tanh": (lambda m, x: (m.exp(x) - m.exp(-x)) / (m.exp(x) + m.exp(-x)), [(1e-9, 20)], 6),
     "cube roots": (lambda m, x: m.cbrt(x + 1) - m.cbrt(x), [(1, 1e15)], 6),
 }
 
@@ -106,6 +107,12 @@ def test_float64_samples_over_the_whole_exponent_range(x64):
         exact = [formula(EXACT, mpmath.mpf(v)) for v in x[200:]]
         assert worst(jax.jit(fun)(x[200:]), exact) == 0
         assert worst(jax.jit(better.function)(x[200:]), exact) > 14
+
+
+def test_many_samples_with_one_bad_one():
+    x = jnp.linspace(2, 3, 100_000)
+    better = lb.rewrite(lambda x, y: jnp.log(x / y))(x, (x - 1).at[77_777].add(0.99999))
+    assert better.digits_before < 4 and better.digits > 6 and "log1p" in better.source
 
 
 def test_a_series_is_not_used_far_from_its_centre():

@@ -87,7 +87,7 @@ class Rewriter:
         if _is_a_formula(reading):
             rows = zip(self.ranges, self.trace.inputs, self.trace.jaxpr.in_avals, strict=True)
             sources = [given or np.asarray(x).astype(aval.dtype) for given, x, aval in rows]
-            if not (population := Population(reading.arguments, sources)).is_empty:
+            if not (population := Population(reading.outputs, reading.arguments, sources)).is_empty:
                 return self._as_a_formula(reading, population, sources)
         return self._over_ranges(reading) if self.call.ranges else self._at_a_call(reading)
 

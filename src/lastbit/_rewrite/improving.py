@@ -195,7 +195,7 @@ class Improver:
                 blocks.append(np.stack([a.flat[np.r_[extremes, rows].astype(int)] for a in arrays]))
         if (
             not blocks
-            or (population := Population(leaves_of(root), list(np.hstack(blocks)))).is_empty
+            or (population := Population([root], leaves_of(root), list(np.hstack(blocks)))).is_empty
         ):
             return None
         return searched(

@@ -25,7 +25,7 @@ from lastbit._rewrite.formulas.scoring import A_DIGIT, Kind, Points, Ruler
 from lastbit._tuning.goal import Goal, Sample, Wish
 from lastbit._tuning.variants import neighbour
 
-_POINTS, _CANCELLING, _NEAR = 2500, 400, 200
+_POINTS, _CANCELLING, _NEAR = 2500, 400, 800
 _NEIGHBOURS = 2  # of a call
 _DIGITS_IN_A_BIT = math.log10(2)
 
@@ -100,7 +100,7 @@ class FormulaJudge:
             own = (
                 points
                 if population.has_ranges
-                else Points.of(root, population.leaves, population.samples[:, :_POINTS], Kind.GIVEN)
+                else Points.of(root, population.leaves, population.samples, Kind.GIVEN)
             )
             found.append((points, own))
         return found

@@ -17,7 +17,7 @@ from lastbit._rewrite.formulas.expressions import CHOICES, Expr, nodes
 from lastbit._rewrite.formulas.operations import OPERATIONS, TESTS
 from lastbit._rewrite.formulas.truth import constant
 
-LENGTH = 1280  # of each array, so that a kernel is compiled once
+LENGTH = 1280  # of each array, or a multiple of it, so that a kernel is compiled once
 _OPERATORS: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in "add sub mul neg pow lt le gt ge eq ne".split()},
     "div": operator.truediv,
@@ -128,7 +128,8 @@ class Floats:
             slope = [kind(float(i * c)) for i, c in enumerate(x.value)][1:]
             self._slopes[x] = [horner(slope, args[0])]
             return horner([kind(float(c)) for c in x.value], args[0])
-        padded = args if self.count == LENGTH else [np.resize(a, LENGTH) for a in args]
+        length = -(-self.count // LENGTH) * LENGTH
+        padded = args if self.count == length else [np.resize(a, length) for a in args]
         value, *self._slopes[x] = np.asarray(_kernel(x.op)(*padded))[:, : self.count]
         return value
 

@@ -11,7 +11,7 @@ from fractions import Fraction
 import jax.numpy as jnp
 import numpy as np
 
-from lastbit._rewrite.formulas.expressions import Expr, nodes, number, replaced
+from lastbit._rewrite.formulas.expressions import CHOICES, Expr, nodes, number, replaced
 from lastbit._rewrite.formulas.floats import LENGTH, Floats
 from lastbit._rewrite.formulas.operations import TESTS
 
@@ -77,8 +77,8 @@ def guarded(root: Expr, leaves: Sequence[Expr], points: np.ndarray) -> Expr:
 
     while branch := next((x for x in reversed(nodes(root)) if x.op == "branch"), None):
         test, arms, wanted = branch.args[0], [], finite(branch)
-        shared = {x for x in nodes(branch.args[1]) if x.leaves} & set(nodes(branch.args[2]))
-        for x in shared:  # where that fails, both arms do
+        yes, no = (nodes(arm, stops=lambda x: x.op in CHOICES) for arm in branch.args[1:])
+        for x in (x for x in set(yes) & set(no) if x.leaves):  # where that fails, both arms do
             wanted &= np.isfinite(floats.value(x)) & finite(x).all(0)
         for is_first, arm in zip((True, False), branch.args[1:], strict=True):
             forms = list(_guardings(arm, test, is_first, floats.dtype))

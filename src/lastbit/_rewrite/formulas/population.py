@@ -12,8 +12,27 @@ from lastbit._formats import FLOAT64, precision
 from lastbit._rewrite.formulas.expressions import Expr, nodes
 from lastbit._rewrite.formulas.floats import LENGTH, Floats
 
+_MOST_SAMPLES = 2 * LENGTH
 _ENOUGH_SAMPLES = 32  # to hold some of them back
 _MAY_CANCEL = frozenset({"add", "sub", "log", "sin", "cos", "tan", "acos", "lgamma"})
+
+
+def _suspects(roots: Sequence[Expr], leaves: Sequence[Expr], rows: np.ndarray) -> np.ndarray:
+    """Of many samples, those at which a part of a formula is smallest, largest, or cancels most."""
+    floats, found = Floats(leaves, list(rows)), []
+    with np.errstate(all="ignore"):
+        for x in (x for x in nodes(*roots) if x.leaves):
+            value = floats.value(x).astype(FLOAT64)
+            heights = [
+                value,
+                -value,
+                np.where(value == 0, -np.inf, -np.abs(value)),
+                np.isnan(value),
+            ]
+            if x.op in _MAY_CANCEL:
+                heights.append(shrinkage([floats.value(y).astype(FLOAT64) for y in x.args], value))
+            found += [np.nan_to_num(height, nan=-np.inf).argmax() for height in heights]
+    return np.unique(found)
 
 
 class Population:
@@ -23,27 +42,20 @@ class Population:
     and the search uses their neighbours.
     """
 
-    def __init__(self, leaves: Sequence[Expr], sources: Sequence[Between | np.ndarray]) -> None:
+    def __init__(
+        self, roots: Sequence[Expr], leaves: Sequence[Expr], sources: Sequence[Between | np.ndarray]
+    ) -> None:
         self.leaves, self.dtype = leaves, sources[0].dtype
         self._ranged = [i for i, x in enumerate(sources) if isinstance(x, Between)]
         columns = [np.zeros((), self.dtype) if isinstance(x, Between) else x for x in sources]
-        rng, shape = np.random.default_rng(0), np.broadcast_shapes(*map(np.shape, columns))
-        count = int(np.prod(shape))
-        picked = rng.choice(count, min(count, 16 * LENGTH), replace=False)
-        extremes = (
-            []
-            if count <= len(picked)
-            else [
-                pick(np.broadcast_to(size, shape))
-                for x in columns
-                for size in (x, np.abs(x))
-                for pick in (np.argmin, np.argmax)
-            ]
-        )
-        rows = np.stack(
-            [np.broadcast_to(x, shape).flat[np.r_[extremes, picked].astype(int)] for x in columns]
-        )
+        rows = np.stack([x.ravel() for x in np.broadcast_arrays(*columns)])
         rows = rows[:, np.isfinite(rows).all(0)]
+        picked = np.random.default_rng(0).choice(
+            rows.shape[1], min(rows.shape[1], _MOST_SAMPLES), replace=False
+        )
+        if len(picked) > LENGTH // 2 and not self._ranged:
+            picked = np.r_[_suspects(roots, leaves, rows), picked]
+        rows = rows[:, picked]
         _, firsts = np.unique(rows.astype(FLOAT64), axis=1, return_index=True)
         self.samples = rows[:, np.sort(firsts)]
         self.is_empty = not self.samples.size
@@ -82,7 +94,7 @@ class Population:
 
     def beside(self, rng: np.random.Generator, count: int) -> np.ndarray:
         """Points close to the samples, and within their range if they have one."""
-        rows = self.samples[:, rng.integers(self.samples.shape[1], size=count)].astype(FLOAT64)
+        rows = self.samples[:, np.arange(count) % self.samples.shape[1]].astype(FLOAT64)
         widths = 2 ** rng.uniform(2 - precision(self.dtype), -2, count)
         factors = 1 + widths * rng.uniform(-1, 1, rows.shape)
         moved = (rows * factors).astype(self.dtype)

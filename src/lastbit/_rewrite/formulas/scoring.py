@@ -101,7 +101,7 @@ class Ruler:
         whole, worst = self.slope_errors(slopes)
         free = _ORDINARY_IN_A_SLOPE + self.conditioning
         return (
-            0.3 * np.maximum(whole - free, 0)
+            0.4 * np.maximum(whole - free, 0)
             + 0.1 * np.maximum(worst - free, 0)
             + 2.0 * (whole > self.bits + 1)
         )

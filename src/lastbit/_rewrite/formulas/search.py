@@ -62,7 +62,7 @@ class FormulaSearch:
         if self._population.has_ranges:
             given = self.points
         else:
-            given = self._with_truth(self._population.samples[:, : 2 * LENGTH], Kind.GIVEN)
+            given = self._with_truth(self._population.samples, Kind.GIVEN)
         if not given.size:
             return False
         floats, ruler = Floats(self.leaves, list(given.inputs)), Ruler(given)
@@ -140,7 +140,11 @@ class FormulaSearch:
     def _round(self, moves: Moves) -> None:
         ranked = self._ranked()
         fresh = [x for x in ranked if x not in self._expanded]
-        by_loss = min(fresh, key=lambda x: self._losses[x].sum() + price(x), default=ranked[0])
+        # One that is wrong outside the domain may yet be the best arm of a branch.
+        is_inside = self._weights > 0
+        by_loss = min(
+            fresh, key=lambda x: self._losses[x] @ is_inside + price(x), default=ranked[0]
+        )
         plain = [x for x in fresh if x.size <= self._root.size + 6]
         chosen = [
             *fresh[:_BEST],
