@@ -45,7 +45,7 @@ def test_the_page_plots_the_range_and_json_keeps_it():
 def test_it_finds_what_a_million_random_points_miss(dtype, width):
     def fun(x, y):
         is_near = (jnp.abs(x * y - 77.7) < 1e3 * width) & (jnp.abs(x * y - 77.7) < width)
-        return jnp.where(is_near, (x + 1 / width**2) - 1 / width**2, x)
+        return jnp.where(is_near, (x + y / width**2) - y / width**2, x)
 
     with jax.enable_x64(dtype == "float64"):
         x, y = np.random.default_rng(0).uniform(1, 1000, (2, 10**6)).astype(dtype)
