@@ -1,6 +1,7 @@
 """What a GPU or a TPU would get from lastbit. None of this needs one."""
 
 import functools
+import re
 from fractions import Fraction
 
 import jax
@@ -103,7 +104,8 @@ def test_only_a_cpu_gets_fences():
         return functools.reduce(lambda y, _: y * x + x, range(40), x)
 
     texts = [lowered(chain, platform, X).as_text() for platform in ("cpu", "cuda", "tpu")]
-    assert ["stablehlo.case" in text for text in texts] == [True, False, False]
+    assert ["stablehlo.reduce" in text for text in texts] == [True, False, False]
+    assert not any(re.search("stablehlo.(case|while)", text) for text in texts[1:])
 
 
 def network(x):

@@ -54,6 +54,9 @@ class Extended(Arithmetic):
     def has_x64(self, has_float64: bool) -> bool:
         return has_float64
 
+    def rolls_loops(self) -> bool:
+        return True
+
     def at_site(self, call: Call, compute: Callable[[Call], Sequence[Value]]) -> Sequence[Value]:
         warn_of_recipe(call)
         return compute(call)

@@ -11,6 +11,17 @@ from jax._src.interpreters import mlir
 
 from lastbit._compat.programs import Equation
 
+BARRIERS_END_FUSIONS = jax.__version_info__ >= (0, 12, 1)
+# The `inline` option under which XLA optimizes a function once for all its calls.
+INLINE_LATE: Any = getattr(getattr(core, "Inline", None), "XLA_LATE", False)
+
+
+def known_scalar(x: Any) -> float | None:
+    """The value of a real scalar that is a literal of the program being traced."""
+    literal = getattr(x, "val", None) if isinstance(x, core.Tracer) else None
+    is_known = isinstance(literal, core.Literal) and not x.shape and x.dtype.kind == "f"
+    return float(literal.val) if is_known else None  # type: ignore[union-attr]
+
 
 def module_cache(module_context: Any) -> dict[Any, Any]:
     """A dictionary that lives as long as the module being lowered."""

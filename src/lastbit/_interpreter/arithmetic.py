@@ -75,6 +75,10 @@ class Arithmetic(abc.ABC):
         """Whether an audit may run its sites one by one. One word must then hold each value."""
         return False
 
+    def rolls_loops(self) -> bool:
+        """Whether a run of equal steps may become a loop. It must treat all sites alike."""
+        return False
+
     def at_site(
         self, call: "Call", compute: "Callable[[Call], Sequence[Value]]"
     ) -> Sequence[Value]:
@@ -131,6 +135,7 @@ class Run:
     expansions: dict[int, Any] = field(default_factory=dict)  # by the equation's id
     formats: dict[Any, Any] = field(default_factory=dict)  # of loops and branches that mix them
     factors: dict[Any, list[bool]] = field(default_factory=dict)  # of `stacked_factors`
+    loops: list[Any] = field(default_factory=list)  # kept, as their equations' ids are keys
 
     @property
     def has_float64(self) -> bool:

@@ -24,7 +24,7 @@ from lastbit._interpreter.sites import TRANSFORMED, line_of, sites_of, user_fram
 from lastbit._interpreter.walk import interpret
 from lastbit._words.container import from_leaves, to_leaves
 from lastbit._words.convert import convert
-from lastbit._words.fusion import guard, operation_count
+from lastbit._words.fusion import guard, jointly, operation_count
 
 transformed_p = core.Primitive(TRANSFORMED)
 transformed_p.multiple_results = True
@@ -103,7 +103,7 @@ def _interpreted(
         run = Run(x64, devices, True, arithmetic.emulation, platforms, factors=factors)
         results = interpret(pure, operands, arithmetic, run)
         return flatten(
-            to_leaves(convert(result, format)) if format else [left_in_place(result, aval)]
+            jointly(to_leaves(convert(result, format))) if format else [left_in_place(result, aval)]
             for result, format, aval in zip(results, outputs, jaxpr.out_avals, strict=True)
         )
 

@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections import ChainMap
+from collections.abc import Iterator, MutableMapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +21,14 @@ from lastbit._interpreter.mixing import Mixed, as_factor, factor_format
 from lastbit._interpreter.nesting import run_nested
 from lastbit._interpreter.parameters import KNOWN, require_known_parameters
 from lastbit._interpreter.plain import run_plainly
+from lastbit._interpreter.repeats import Loop, with_loops
 from lastbit._interpreter.sites import TRANSFORMED, Site
-from lastbit._words import Words
+from lastbit._words import Words, loops
 from lastbit._words.fusion import guard_fan_out
 
 CALLBACKS = frozenset({"pure_callback", "io_callback", "debug_callback", "debug_print", "check"})
+
+_Values = MutableMapping[Any, Value]  # by variable
 
 
 def interpret(
@@ -40,16 +44,17 @@ def interpret(
     values.update(zip(jaxpr.jaxpr.invars, operands, strict=True))
     spread_out = _read_out_of_step(jaxpr)
 
-    def read(atom: Any, site: Site | None = None) -> Value:
+    def read(values: _Values, atom: Any, site: Site | None = None) -> Value:
         if not isinstance(atom, Literal):
             return values[atom]
         if site and (number := exact_number(site, atom)):
             return arithmetic.exact_constant(number, atom.val, atom.aval)
         return arithmetic.constant(atom.val, atom.aval)
 
-    for equation in jaxpr.jaxpr.eqns:
+    def run_equation(values: _Values, equation: _compat.Equation) -> None:
         site = Site(equation, caller)
-        call = Call(site, [read(a, site) for a in equation.invars], arithmetic, run, interpret)
+        operands = [read(values, atom, site) for atom in equation.invars]
+        call = Call(site, operands, arithmetic, run, interpret)
         placed = _compat.placed_as(equation) if run.is_the_program else contextlib.nullcontext()
         with _compat.user_context(equation), placed, _refusing_symbolic_shapes(site):
             results = run_site(call)
@@ -58,7 +63,28 @@ def interpret(
             if variable in spread_out and isinstance(result, Words) and result.count > 1:
                 result = guard_fan_out(result)
             values[variable] = result
-    return [read(atom) for atom in jaxpr.jaxpr.outvars]
+
+    def run_loop(loop: Loop) -> None:
+        def step(carry: list[Value], entries: list[Value]) -> tuple[list[Value], None]:
+            given = zip([*loop.carried, *loop.columns], carry + list(map(arithmetic.enter, entries)), strict=True)
+            inner = ChainMap(dict(given), values)
+            for equation in loop.body:
+                run_equation(inner, equation)
+            return [inner[variable] for variable in loop.updated], None
+
+        run.loops.append(loop)
+        initial, columns = [values[v] for v in loop.initial], list(loop.columns.values())
+        final, _ = loops.scan(step, initial, columns, length=loop.steps)
+        values.update(zip(loop.final, final, strict=True))
+
+    # A step of a loop costs other platforms a launch.
+    rolls = arithmetic.rolls_loops() and run.platforms == ("cpu",)
+    for part in with_loops(jaxpr, caller) if rolls else jaxpr.jaxpr.eqns:
+        if isinstance(part, Loop):
+            run_loop(part)
+        else:
+            run_equation(values, part)
+    return [read(values, atom) for atom in jaxpr.jaxpr.outvars]
 
 
 @contextlib.contextmanager

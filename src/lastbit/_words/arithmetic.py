@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from lastbit._words import pairs, quads
-from lastbit._words.container import OPERATORS, Words, make_complex
+from lastbit._words.container import OPERATORS, Link, Words, make_complex
 from lastbit._words.error_free import exponent, power_of_two, product
 from lastbit._words.exact import constant
 from lastbit._words.fusion import kernel
@@ -51,24 +51,44 @@ def ldexp(x: Words, n: Array) -> Words:
     return x
 
 
-@kernel
+_add_pairs, _multiply_pairs = kernel(pairs.add), kernel(pairs.multiply)
+
+
+def _are_real_pairs(x: Words, y: Words) -> bool:
+    return x.count == 2 and not (x.is_complex or y.is_complex)
+
+
+def _chained(step: Callable[..., pairs.Results], *operands: Words) -> Words:
+    tail, link = step(*(x.link or Link(x.head, x.parts) for x in operands))
+    return Words([link.head, tail], 2, link)
+
+
 def add(x: Words, y: Words) -> Words:
+    return _chained(_add_pairs, x, y) if _are_real_pairs(x, y) else _add(x, y)
+
+
+@kernel
+def _add(x: Words, y: Words) -> Words:
     if x.count == 1:
         return Words([x.head + y.head], 1)
     if x.is_complex or y.is_complex:  # the parts do not interact
         return make_complex(add(x.real, y.real), add(x.imag, y.imag))
-    return Words((pairs if x.count == 2 else quads).add(x.parts, y.parts), x.count)
+    return Words(quads.add(x.parts, y.parts), x.count)
 
 
 def subtract(x: Words, y: Words) -> Words:
     return add(x, -y)
 
 
-@kernel
 def multiply(x: Words, y: Words) -> Words:
+    return _chained(_multiply_pairs, x, y) if _are_real_pairs(x, y) else _multiply(x, y)
+
+
+@kernel
+def _multiply(x: Words, y: Words) -> Words:
     if x.is_complex or y.is_complex:
         return _multiply_complex(x, y)
-    return Words((pairs if x.count == 2 else quads).multiply(x.parts, y.parts), x.count)
+    return Words(quads.multiply(x.parts, y.parts), x.count)
 
 
 def _lift(x: Words) -> Array:
@@ -87,13 +107,13 @@ def divide(x: Words, y: Words) -> Words:
     """x / y within 12u², or 240u⁴: a pair's quotient, and that of its remainder."""
     if x.is_complex or y.is_complex:
         return _divide_complex(x, y)
+    if x.count < 4:
+        return Words(pairs.divide(x.parts, y.parts), x.count)
     shift = _lift(x)
     x = _times_power(x, -shift)
-    result = Words(pairs.divide(x.parts[:2], y.parts[:2]), x.count)
-    if x.count == 4:
-        remainder = x - result * y
-        refined = result + Words(pairs.divide(remainder.parts[:2], y.parts[:2]), 4)
-        result = Words(quads.with_specials(result.head, refined.parts), 4)
+    first = Words(pairs.divide(x.parts[:2], y.parts[:2]), 4)
+    refined = first + Words(pairs.divide((x - first * y).parts[:2], y.parts[:2]), 4)
+    result = Words(quads.with_specials(first.head, refined.parts), 4)
     return scale(result, power_of_two(shift, x.dtype))
 
 

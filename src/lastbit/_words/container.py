@@ -41,6 +41,22 @@ class Format:
         return Format(real_dtype(self.dtype), self.count)
 
 
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Link:
+    """A pair in a chain of sums and products.
+
+    Such a chain waits on each result, and the care for infinities and signed zeros would double
+    that wait. So it runs on the `unchecked` words, which are right wherever the number is finite,
+    and NaN or infinite elsewhere. The special values follow beside it, from the true `head`.
+    `near` is within a few ulps of the head, and is ready before it.
+    """
+
+    head: Array
+    unchecked: tuple[Array, ...]
+    near: Array | None = None
+
+
 # `arithmetic` is written on `Words`, and so it is that module which supplies the operators.
 OPERATORS: dict[str, Callable[[Any, Any], "Words"]] = {}
 
@@ -58,13 +74,14 @@ class Words:
     to be zero, and kernels skip them. A complex number has complex words.
 
     The operators are those of `arithmetic`; Python numbers enter at full width.
+    `link` is the same number, for the next sum or product. It is no part of the pytree.
     """
 
-    __slots__ = ("count", "parts")
+    __slots__ = ("count", "link", "parts")
     __array_ufunc__ = None
 
-    def __init__(self, parts: Sequence[Array], count: int) -> None:
-        self.parts, self.count = tuple(parts), count
+    def __init__(self, parts: Sequence[Array], count: int, link: Link | None = None) -> None:
+        self.parts, self.count, self.link = tuple(parts), count, link
 
     def tree_flatten(self) -> tuple[tuple[Array, ...], int]:
         return self.parts, self.count
@@ -114,7 +131,7 @@ class Words:
         return self.map(lambda part: part[index])
 
     def __neg__(self) -> "Words":
-        return self.map(lax.neg)
+        return Words([*map(lax.neg, self.parts)], self.count, jax.tree.map(lax.neg, self.link))
 
     __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
     __sub__, __rsub__ = _operator("subtract"), _operator("subtract", reflected=True)
@@ -151,7 +168,7 @@ def from_leaves(leaves: Sequence[Array], format: Format) -> Words:
 
 def tree_map(fun: Callable[..., Any], *trees: Any) -> Any:
     """`jax.tree.map`, with each `Words` as one leaf."""
-    return jax.tree.map(fun, *trees, is_leaf=lambda x: isinstance(x, Words | _Packed))
+    return jax.tree.map(fun, *trees, is_leaf=lambda x: isinstance(x, Words | Link | _Packed))
 
 
 def pack(tree: Any) -> Any:

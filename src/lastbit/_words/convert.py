@@ -95,6 +95,8 @@ def _narrow(x: Words, format: Format) -> Words:
 
 def convert(x: Words, format: Format) -> Words:
     """`x` to all the digits that `format` holds."""
+    if x.format == format:
+        return x
     if x.dtype == format.dtype and (x.count <= format.count or len(x.parts) == 1):
         return Words(x.parts, format.count)
     if format.count == 1 and _is_one_cast(x, format.dtype):

@@ -23,14 +23,28 @@ def product(a: Array, b: Array | float) -> Array:
     return rounded(a * b)
 
 
-def quotient(a: Array, b: Array) -> Array:
+def multiply_add(a: Array, b: Array, c: Array | float) -> Array:
+    """a * b + c, with the product unrounded if JAX has an FMA. Every reader gets the same bits."""
+    if _compat.fma is None:
+        return product(a, b) + c
+    return _compat.fma(*jnp.broadcast_arrays(a, b, jnp.asarray(c, a.dtype)))
+
+
+def term(a: Array, b: Array) -> Array:
+    """`product`, but a zero may lose its sign. An FMA needs no select, and so is much quicker."""
+    return product(a, b) if _compat.fma is None else multiply_add(a, b, 0)
+
+
+def quotient(a: Array, b: Array, source: Array | None = None) -> Array:
     """a / b, correctly rounded.
 
     XLA turns division by a constant or a scalar into a product with the reciprocal,
-    so the divisor is made to depend on `a`. The outer negation gives the division a
-    single reader, without which JAX 0.10.2 ends the fusion there.
+    so the divisor is made to depend on `a`, or on a `source` of it that is ready sooner.
+    The outer negation gives the division a single reader, without which JAX 0.10.2 ends
+    the fusion there.
     """
-    return -(-a / jnp.where(a != a, a, b))
+    source = a if source is None else source
+    return -(-a / jnp.where(source != source, source, b))
 
 
 def fast_two_sum(a: Array, b: Array) -> tuple[Array, Array]:
@@ -39,24 +53,41 @@ def fast_two_sum(a: Array, b: Array) -> tuple[Array, Array]:
     return total, b - (total - a)
 
 
-def two_sum(a: Array, b: Array) -> tuple[Array, Array]:
+def ordered_sum(a: Array, b: Array) -> tuple[Array, Array]:
+    """`fast_two_sum`, in the form that XLA leaves alone when `a` is a constant."""
+    total = a + b
+    return total, (a - total) + b
+
+
+def two_sum(a: Array, b: Array, near_a: Array | None = None) -> tuple[Array, Array]:
     """a + b exactly.
 
     Ordering the operands has a shorter dependency chain than Knuth's six flops, never
     overflows on the way, and hides a constant that XLA would cancel from (c + x) - c.
+    Either order is right within one binade. So `near_a`, which is within a fifth of `a`
+    and is ready sooner, can be compared with the middle of the binade of `b`.
     """
-    total, first = a + b, jnp.abs(a) >= jnp.abs(b)
+    if near_a is None:
+        first = jnp.abs(a) >= jnp.abs(b)
+    else:
+        half = 1 << (precision(b.dtype) - 2)
+        first = jnp.abs(near_a) >= from_bits(to_bits(jnp.abs(b)) & -half | half, b.dtype)
+    total = a + b
     return total, jnp.where(first, b, a) - (total - jnp.where(first, a, b))
+
+
+def with_specials(plain: Array, head: Array, tail: Array) -> tuple[Array, Array]:
+    """A pair that was computed without care for special values, with those of `plain`.
+
+    `plain` is the heads' own result. It replaces a NaN `head`, and gives a zero its sign.
+    """
+    differs = (plain < head) | (plain > head)
+    return jnp.where(differs, head, plain), jnp.where(jnp.abs(head) < np.inf, tail, 0)
 
 
 def settle(head: Array, rest: Array) -> tuple[Array, Array]:
     """`fast_two_sum` that keeps an infinite, NaN or signed-zero `head`, and drops a NaN `rest`."""
-    ordinary = (jnp.abs(head) < np.inf) & (jnp.abs(rest) > 0)
-    total, error = fast_two_sum(head, rest)
-    return (
-        jnp.where(ordinary, total, head),
-        jnp.where(ordinary & (jnp.abs(total) < np.inf), error, 0),
-    )
+    return with_specials(head, *ordered_sum(head, rest))
 
 
 def to_bits(x: Array) -> Array:
@@ -81,14 +112,14 @@ def _product_error(a: Array, b: Array, rounded_product: Array) -> Array:
 
 def two_product_in_range(a: Array, b: Array) -> tuple[Array, Array]:
     """`two_product` for operands and results a word's width away from both ends of the range."""
-    result = product(a, b)
+    result = term(a, b)
     if _compat.fma is not None:
-        return result, _compat.fma(*jnp.broadcast_arrays(a, b, -result))
+        return result, multiply_add(a, b, -result)
     return result, _product_error(a, b, result)
 
 
 def two_product(a: Array, b: Array) -> tuple[Array, Array]:
-    """a * b exactly, unless the error underflows. An FMA, or Dekker's product (1971)."""
+    """a * b exactly, but for underflow and the sign of zero. An FMA, or Dekker's product (1971)."""
     if _compat.fma is not None:
         return two_product_in_range(a, b)
     # Each operand moves toward 1, or a tiny one's lower half would be flushed and a

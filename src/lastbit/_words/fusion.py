@@ -6,6 +6,9 @@ multiply-adds take 0.3 ms, and 100 take over 10 s. So each kernel's operands pas
 through a *guard*. As it is lowered, the guard counts the operations that would
 fuse into the kernel, and puts a *fence* before it if they are too many. Other platforms
 get no fences.
+
+XLA also computes a chain once for each array that it stores. A fence, and `jointly`, make it
+store several arrays from one loop.
 """
 
 import functools
@@ -14,13 +17,15 @@ from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.extend import core
 from jax.interpreters import batching, mlir
 
 from lastbit import _compat
-from lastbit._formats import FLOAT32, FLOAT64
+from lastbit._formats import FLOAT32, FLOAT64, is_complex, is_inexact
 from lastbit._words.container import pack, tree_map, unpack
+from lastbit._words.error_free import from_bits, to_bits
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -28,15 +33,46 @@ _LARGEST_FUSION = 1500
 _NOT_WORTH_A_FENCE = 60
 _STORED_BY_XLA = frozenset(
     f"stablehlo.{name}"
-    for name in ("case", "while", "dot_general", "sort", "scatter", "reduce", "custom_call")
+    for name in "case while dot_general sort scatter reduce custom_call dynamic_update_slice".split()
+    + ["optimization_barrier"] * _compat.BARRIERS_END_FUSIONS
 )
 _FREE = frozenset({"stablehlo.constant", "stablehlo.broadcast_in_dim"})
 
 
-def _by_a_conditional(*arrays: Array) -> Sequence[Array]:
-    # No fusion crosses a conditional; an optimization barrier stops none in JAX 0.10.2.
-    always = lax.optimization_barrier(jnp.bool_(True))
+def _bitwise_or(a: Array, b: Array) -> Array:
+    if is_complex(a.dtype):
+        return lax.complex(_bitwise_or(a.real, b.real), _bitwise_or(a.imag, b.imag))
+    return from_bits(to_bits(a) | to_bits(b), a.dtype) if is_inexact(a.dtype) else a | b
+
+
+@jax.jit
+def _in_one_loop(*arrays: Array) -> Sequence[Array]:
+    """An identity. Only a reduction can have several results in XLA's loops on CPU, so this
+    reduces two copies of each array. LLVM then sees that x | x is x."""
+    copies = [lax.broadcast(x, (2,)) for x in arrays]
+    zeros = [np.zeros((), x.dtype) for x in arrays]
+    return lax.reduce(copies, zeros, lambda xs, ys: list(map(_bitwise_or, xs, ys)), (0,))
+
+
+def _can_share_a_loop(arrays: Sequence[Any]) -> bool:
+    return len(arrays) > 1 and all(x.shape == arrays[0].shape for x in arrays)
+
+
+def _stored(*arrays: Array) -> Sequence[Array]:
+    if _compat.BARRIERS_END_FUSIONS:
+        return lax.optimization_barrier(arrays)
+    always = lax.optimization_barrier(jnp.bool_(True))  # no fusion crosses a conditional
     return lax.cond(always, list, lambda xs: [lax.full_like(x, 0) for x in xs], arrays)
+
+
+def _fence_group(*words: Array) -> Sequence[Array]:
+    first = words[0]
+    if not _can_share_a_loop(words):
+        return _stored(*words)
+    if len(words) == 2 and first.dtype == words[1].dtype and first.dtype in (FLOAT32, FLOAT64):
+        (pair,) = _stored(lax.complex(*words))
+        return pair.real, pair.imag
+    return _in_one_loop(*words)
 
 
 def _for_the_cpu(name: str, lowering: Callable[..., Any], cacheable: bool) -> core.Primitive:
@@ -54,33 +90,49 @@ def _for_the_cpu(name: str, lowering: Callable[..., Any], cacheable: bool) -> co
     return primitive
 
 
-_fence_arrays = _for_the_cpu("lastbit_fence", mlir.lower_fun(_by_a_conditional), True).bind
+def _on_each_number(primitive: core.Primitive, tree: Any) -> Any:
+    def bound(number: Any) -> Any:
+        leaves, structure = jax.tree.flatten(number)
+        return jax.tree.unflatten(structure, primitive.bind(*leaves))
+
+    return tree_map(bound, tree)
+
+
+_fence_p = _for_the_cpu("lastbit_fence", mlir.lower_fun(_fence_group), True)
 
 
 def fence(tree: Any) -> Any:
     """`tree`, computed and stored before anything that reads it."""
-    leaves, structure = jax.tree.flatten(pack(tree))
-    return unpack(jax.tree.unflatten(structure, _fence_arrays(*leaves)))
+    return unpack(_on_each_number(_fence_p, pack(tree)))
 
 
-def apart(fun: Callable[[Any], Array], x: Any) -> Array:
-    """`fun(x)`, fused with none of its readers. Unlike a fence, it copies nothing."""
-    like = jax.eval_shape(fun := jax.jit(fun), x)
+@functools.lru_cache
+def _shared(fun: Callable[..., Any]) -> Any:
+    def packed(*operands: Any) -> Any:
+        return pack_results(fun(*unpack(operands)))
 
-    def on_cpu(x: Any) -> Array:
-        always = lax.optimization_barrier(jnp.bool_(True))
-        return lax.cond(always, fun, lambda _: jnp.zeros(like.shape, like.dtype), x)
-
-    return lax.platform_dependent(x, cpu=on_cpu, default=fun)
+    return jax.jit(packed, inline=_compat.INLINE_LATE)
 
 
-def _fence_words(*words: Array) -> Sequence[Array]:
-    first = words[0]
-    same = all((w.shape, w.dtype) == (first.shape, first.dtype) for w in words)
-    if len(words) % 2 or not same or first.dtype not in (FLOAT32, FLOAT64):
-        return _fence_arrays(*words)
-    stored = _fence_arrays(*map(lax.complex, words[::2], words[1::2]))
-    return [part(leaf) for leaf in stored for part in (lax.real, lax.imag)]
+def apart(fun: Callable[..., Any], *operands: Any) -> Any:
+    """`fun(*operands)`, fused with nothing around it. Unlike a fence, it copies nothing.
+
+    From JAX 0.12, XLA also optimizes it only once for all its calls with the same shapes.
+    """
+    run, packed = _shared(fun), pack(operands)
+    if _compat.BARRIERS_END_FUSIONS:
+        return unpack(lax.optimization_barrier(run(*lax.optimization_barrier(packed))))
+    like = jax.eval_shape(run, *packed)
+
+    def never(*_: Any) -> Any:
+        return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), like)
+
+    def on_cpu(*packed: Any) -> Any:
+        # Without the barrier on the operands, XLA copies each word out for the branch.
+        always, packed = lax.optimization_barrier((jnp.bool_(True), packed))
+        return lax.cond(always, run, never, *packed)
+
+    return unpack(lax.platform_dependent(*packed, cpu=on_cpu, default=run))
 
 
 def _upstream(values: Sequence[Any], module: Any) -> tuple[int, bool]:
@@ -125,13 +177,38 @@ def _lower_guard(context: Any, *values: Any, cost: int, sizes: tuple[int, ...]) 
             break
         avals = context.avals_in[group]
         inner = context.replace(avals_in=avals, avals_out=avals, tokens_out=None)
-        results[group] = mlir.lower_fun(_fence_words)(inner, *results[group])
+        results[group] = mlir.lower_fun(_fence_group)(inner, *results[group])
         if _upstream(results, module)[0] + cost <= _LARGEST_FUSION:
             break
     return results
 
 
 _guard_p = _for_the_cpu("lastbit_guard", _lower_guard, False)
+
+
+def _lower_jointly(context: Any, *values: Any) -> Sequence[Any]:
+    is_dear = _upstream(values, context.module_context)[0] > _NOT_WORTH_A_FENCE
+    if is_dear and _can_share_a_loop(context.avals_in):
+        return cast(Sequence[Any], mlir.lower_fun(_in_one_loop)(context, *values))
+    return values
+
+
+_jointly_p = _for_the_cpu("lastbit_jointly", _lower_jointly, False)
+
+
+def jointly(arrays: Sequence[Array]) -> Sequence[Array]:
+    """Arrays that are about to be stored, computed in one loop unless they are cheap."""
+    return _jointly_p.bind(*arrays) if len(arrays) > 1 else arrays
+
+
+def pack_results(tree: Any) -> Any:
+    """`pack`, for numbers that are about to be stored."""
+
+    def packed(number: Any) -> Any:
+        leaves, structure = jax.tree.flatten(pack(number))
+        return jax.tree.unflatten(structure, jointly(leaves))
+
+    return tree_map(packed, tree)
 
 
 def guard(operands: Any, cost: int) -> Any:

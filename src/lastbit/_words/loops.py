@@ -10,10 +10,11 @@ from jax import Array, lax
 from lastbit import _compat
 from lastbit._words.container import pack, unpack
 from lastbit._words.error_free import from_bits, to_bits
+from lastbit._words.fusion import pack_results
 
 
 def _on_packed(fun: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *args: pack(fun(*unpack(args)))
+    return lambda *args: pack_results(fun(*unpack(args)))
 
 
 def movable(x: Array) -> Array:

@@ -4,41 +4,81 @@ Algorithms are numbered as in Joldes, Muller and Popescu, "Tight and rigorous er
 bounds for basic building blocks of double-word arithmetic" (2017).
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from lastbit._formats import FLOAT32
-from lastbit._words.error_free import product, quotient, rounded, settle, two_product, two_sum
+from lastbit import _compat
+from lastbit._formats import FLOAT32, precision
+from lastbit._words.container import Link
+from lastbit._words.error_free import (
+    multiply_add,
+    ordered_sum,
+    product,
+    quotient,
+    rounded,
+    settle,
+    two_product,
+    two_sum,
+    with_specials,
+)
 
 Parts = Sequence[Array]
+Results = tuple[Array, Link]  # the true tail, and the rest
 
 
-def add(x: Parts, y: Parts) -> Parts:
+def _checked(plain: Array, unchecked: tuple[Array, Array], near: Array | None = None) -> Results:
+    head, tail = with_specials(plain, *unchecked)
+    return tail, Link(head, unchecked, near)
+
+
+def add(x: Link, y: Link) -> Results:
     """x + y within 3u² (algorithm 6), or 2u² if one has no tail (algorithm 4)."""
-    head, error = two_sum(x[0], y[0])
-    tails = [*x[1:], *y[1:]]
+    x, y = (y, x) if x.near is None else (x, y)
+    plain = x.head + y.head
+    head, error = two_sum(x.unchecked[0], y.unchecked[0], x.near)
+    tails = [*x.unchecked[1:], *y.unchecked[1:]]
     if not tails:
-        return rounded(head), jnp.where(jnp.isfinite(head), error, 0)
-    if len(tails) == 1:
-        return settle(head, error + tails[0])
-    tail, tail_error = two_sum(*tails)
-    head, rest = settle(head, error + tail)
-    return settle(head, rest + tail_error)
+        unchecked = rounded(head), error
+    elif len(tails) == 1:
+        unchecked = ordered_sum(head, error + tails[0])
+    else:
+        tail, tail_error = two_sum(*tails)
+        head, rest = ordered_sum(head, error + tail)
+        plain = jnp.where(jnp.abs(head) == np.inf, head, plain)  # the tails made it overflow
+        unchecked = ordered_sum(head, rest + tail_error)
+    return _checked(plain, unchecked)
 
 
-def multiply(x: Parts, y: Parts) -> Parts:
-    """x * y within 5u². Algorithm 10, with the bound of Muller and Rideau (2022)."""
-    head, error = two_product(x[0], y[0])
-    cross = [product(a[0], b[1]) for a, b in ((x, y), (y, x)) if len(b) > 1]
-    return settle(head, error + sum(cross[1:], cross[0]) if cross else error)
+def partial_products(
+    x: Parts, y: Parts, exact: Callable[[Array, Array], tuple[Array, Array]] = two_product
+) -> tuple[Array, Array]:
+    """x * y within 5u², as the heads' product and a rest of a few ulps.
+
+    Algorithms 9 and 11, or 8 and 10 without an FMA, with the bounds of Muller and Rideau (2022).
+    """
+    head, error = exact(x[0], y[0])
+    if len(x) > 1 and len(y) > 1:
+        first = product(x[0], y[1]) if _compat.fma is None else x[0] * y[1]
+        return head, error + multiply_add(x[1], y[0], first)
+    x, y = sorted((x, y), key=len)
+    return head, multiply_add(x[0], y[1], error) if len(y) > 1 else error
+
+
+def multiply(x: Link, y: Link) -> Results:
+    head, rest = partial_products(x.unchecked, y.unchecked)
+    return _checked(x.head * y.head, ordered_sum(head, rest), head)
 
 
 def _remainder(x: Parts, a: Array, b: Array) -> Array:
     """x - a * b, for a product within a few ulps of x."""
-    head, error = two_product(a, b)
-    exact = (x[0] - head) - error
+    if _compat.fma is None:
+        head, error = two_product(a, b)
+        exact = (x[0] - head) - error
+    else:
+        exact = multiply_add(-a, b, x[0])
     return exact + x[1] if len(x) > 1 else exact
 
 
@@ -51,13 +91,29 @@ def _quotient(a: Array, b: Array) -> Array:
     return jnp.where((jnp.abs(step) > 0) & jnp.isfinite(first + step), rounded(first + step), first)
 
 
+def _lift(x: Array) -> Array:
+    """A factor for both operands of x / y, so that no remainder underflows or overflows.
+
+    Where `y` times it leaves the range, so does the quotient.
+    """
+    info, bits, number = jnp.finfo(x.dtype), precision(x.dtype), x.dtype.type
+    is_small = jnp.abs(x) < 2.0 ** (info.minexp + 2 * bits + 6)
+    factor = jnp.where(is_small, number(2.0 ** (3 * bits)), number(1))
+    if _compat.fma is None:  # Dekker's product rounds what may be just above the largest float
+        factor = jnp.where(jnp.abs(x) > float(info.max) / 2, number(0.5), factor)
+    return factor
+
+
 def divide(x: Parts, y: Parts) -> Parts:
     """x / y within 12u²: the heads' quotient, and one step of long division."""
-    head = _quotient(x[0], y[0])
-    remainder = _remainder(x, head, y[0])
+    factor, is_refined = _lift(x[0]), x[0].dtype == FLOAT32
+    top, bottom = ([word * factor for word in words] for words in (x, y))
+    head = _quotient(top[0], bottom[0]) if is_refined else quotient(x[0], y[0])
+    remainder = _remainder(top, head, bottom[0])
     if len(y) > 1:
-        remainder = remainder - product(head, y[1])
-    return settle(head, _quotient(remainder, y[0]))
+        remainder = multiply_add(-head, bottom[1], remainder)
+    step = _quotient(remainder, bottom[0]) if is_refined else quotient(remainder, bottom[0], x[0])
+    return settle(head, step)
 
 
 def sqrt(x: Parts) -> Parts:

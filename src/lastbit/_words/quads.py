@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from lastbit._words.error_free import fast_two_sum, product, rounded, two_product, two_sum
+from lastbit._words.error_free import fast_two_sum, rounded, term, two_product, two_sum
 
 Parts = Sequence[Array]
 
@@ -64,7 +64,7 @@ def multiply(x: Parts, y: Parts) -> Parts:
                 orders[i + j].append(head)
                 orders[i + j + 1].append(error)
             elif i + j == 3:
-                orders[3].append(product(a, b))
+                orders[3].append(term(a, b))
     totals = []
     for order, terms in enumerate(orders):
         while len(terms) > 1:  # the later terms are the smaller
@@ -73,7 +73,7 @@ def multiply(x: Parts, y: Parts) -> Parts:
             if order < 3:
                 orders[order + 1].append(error)
         totals += terms
-    return with_specials(totals[0], renormalize(totals) if len(totals) > 2 else totals)
+    return with_specials(x[0] * y[0], renormalize(totals) if len(totals) > 2 else totals)
 
 
 def renormalize(terms: Parts) -> Parts:

@@ -1,15 +1,38 @@
 """Arithmetic, comparisons and rounding to integers."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
 
+from lastbit import _compat
 from lastbit._arithmetics.rules.table import as_floats, computes, elementwise, rule, stored, widened
 from lastbit._interpreter.arithmetic import Call, Value
 from lastbit._words import Words, arithmetic, order
+from lastbit._words.fusion import kernel
+
+_scale = kernel(arithmetic.scale)
+
+
+def _power_of_two(x: Words) -> float | None:
+    """The value of a constant that scales exactly, as its reciprocal does too."""
+    value = _compat.known_scalar(x.head) if len(x.parts) == 1 else None
+    significand, exponent = math.frexp(value or 0)
+    return value if abs(significand) == 0.5 and abs(exponent) < 100 else None
+
+
+def _multiply(x: Words, y: Words) -> Words:
+    x, y = (y, x) if _power_of_two(x) else (x, y)
+    return _scale(x, y.head) if _power_of_two(y) else arithmetic.multiply(x, y)
+
+
+def _divide(x: Words, y: Words) -> Words:
+    divisor = _power_of_two(y)
+    return _scale(x, jnp.asarray(1 / divisor, y.dtype)) if divisor else arithmetic.divide(x, y)
+
 
 elementwise(
     {
@@ -17,7 +40,7 @@ elementwise(
         "add_any": arithmetic.add,
         "sub": arithmetic.subtract,
         "neg": lambda x: -x,
-        "div": arithmetic.divide,
+        "div": _divide,
         "square": lambda x: x * x,
         "one_minus_square": lambda x: (1 - x) * (1 + x),
         "abs": order.absolute,
@@ -61,7 +84,7 @@ def multiplied(call: Call) -> Sequence[Value] | None:
     if call.out_formats[0] is None:
         return None
     are_floats = all(isinstance(x, Words) for x in call.operands)
-    return stored(call, arithmetic.multiply(*(widened(call) if are_floats else as_floats(call))))
+    return stored(call, _multiply(*(widened(call) if are_floats else as_floats(call))))
 
 
 @computes("integer_pow", domain="both")

@@ -4,34 +4,15 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import jax.numpy as jnp
-from jax import lax
-
 from lastbit._arithmetics.rules.table import computes, elementwise
-from lastbit._words import Words, elementary, loops
-from lastbit._words.container import pack
+from lastbit._words import Words, elementary
 from lastbit._words.convert import from_integer
-from lastbit._words.fusion import kernel
+from lastbit._words.fusion import apart, kernel
 
 
 def _apart(fun: Callable[..., Words]) -> Callable[..., Words]:
-    """`fun` in a branch of its own, where nothing fuses with it.
-
-    Every call of one shape then has the same fusions, and XLA compiles those only once.
-    """
-
-    def never(*operands: Words) -> Words:
-        shape = jnp.broadcast_shapes(*(x.shape for x in operands))
-        return Words([jnp.zeros(shape)], operands[0].count)
-
-    @kernel
-    def apart(*operands: Words) -> Words:
-        # Without the barrier on the operands, XLA copies each word out for the branch.
-        always, packed = lax.optimization_barrier((jnp.bool_(True), pack(operands)))
-        result: Words = loops.cond(always, fun, never, *packed)
-        return result
-
-    return apart
+    """Every call of one shape then has the same fusions, and XLA compiles those only once."""
+    return kernel(lambda *operands: apart(fun, *operands))
 
 
 _SAME_NAME = (

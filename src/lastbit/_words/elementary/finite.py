@@ -11,12 +11,15 @@ import numpy as np
 from jax import Array, lax
 
 from lastbit._formats import FLOAT64
-from lastbit._words import loops
+from lastbit._words import loops, pairs
 from lastbit._words.container import Format, Words
 from lastbit._words.elementary.tables import Coefficient
 from lastbit._words.error_free import (
+    multiply_add,
+    ordered_sum,
     power_of_two,
     product,
+    term,
     to_bits,
     two_product_in_range,
     two_sum,
@@ -50,12 +53,6 @@ def shared(x: Words) -> Words:
     return fence(x) if x.count > 2 else x
 
 
-def ordered_sum(a: Array, b: Array) -> tuple[Array, Array]:
-    """`fast_two_sum`, in the form that XLA leaves alone when `a` is a constant."""
-    total = a + b
-    return total, (a - total) + b
-
-
 def _pair(head: Array, *small: Array) -> Words:
     return Words(ordered_sum(head, sum(small[1:], small[0])), 2)
 
@@ -81,9 +78,7 @@ def multiply(x: Words, y: Words) -> Words:
     """x * y within 5u². A pair's tail may be a few ulps of its head: pass it on to a sum."""
     if x.count > 2:
         return x * y
-    head, error = two_product_in_range(x.head, y.head)
-    cross = [product(a.head, b.parts[1]) for a, b in ((x, y), (y, x)) if len(b.parts) > 1]
-    return Words([head, error + sum(cross[1:], cross[0]) if cross else error], 2)
+    return Words(pairs.partial_products(x.parts, y.parts, two_product_in_range), 2)
 
 
 def series(x: Words, coefficient: Coefficient, radius: float, weight: float) -> Words:
@@ -96,9 +91,9 @@ def series(x: Words, coefficient: Coefficient, radius: float, weight: float) -> 
     wide = sum(size > U ** (x.count - 1) / 3 for size in needed)
     plain = jnp.full(x.shape, float(coefficient(len(needed) - 1)))
     for k in reversed(range(wide, len(needed) - 1)):
-        plain = product(plain, x.head) + float(coefficient(k))
+        plain = multiply_add(plain, x.head, float(coefficient(k)))
     if x.count == 2:
-        total = add_smaller(number(coefficient(wide - 1), 2), Words([product(plain, x.head)], 2))
+        total = add_smaller(number(coefficient(wide - 1), 2), Words([term(plain, x.head)], 2))
         for k in reversed(range(wide - 1)):
             total = add_smaller(number(coefficient(k), 2), multiply(total, x))
         return total

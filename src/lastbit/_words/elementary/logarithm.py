@@ -19,7 +19,7 @@ from lastbit._words.container import Words
 from lastbit._words.elementary import finite, tables
 from lastbit._words.elementary.finite import add, add_smaller, multiply, number
 from lastbit._words.elementary.tables import LN2, LN2_FOR_LOG, LOG_FIRST, LOG_STEPS
-from lastbit._words.error_free import from_bits, power_of_two, product, split, to_bits, two_sum
+from lastbit._words.error_free import from_bits, ordered_sum, power_of_two, product, split, to_bits, two_sum
 from lastbit._words.fusion import kernel
 
 _RADIUS = 0.71 / LOG_STEPS
@@ -70,7 +70,7 @@ def _with_doublings(terms: Terms) -> Terms:
 
 def _total(terms: Terms) -> Words:
     """The sum of all but the doublings."""
-    leading = Words(finite.ordered_sum(terms.coarse, terms.linear), terms.small.count)
+    leading = Words(ordered_sum(terms.coarse, terms.linear), terms.small.count)
     return add_smaller(leading, add(terms.nudge, terms.small))
 
 
@@ -92,7 +92,7 @@ def _with_specials(result: Words, x: Array) -> Words:
 def long_log(x: Words) -> tuple[Array, Words]:
     """log(x) for 0 < x < inf, as a float and a rest that together have ten bits more than `x`."""
     terms = _with_doublings(_terms(x.head, finite.tail(x), weight=1024 * _RADIUS))
-    leading, first = finite.ordered_sum(terms.coarse, terms.linear)
+    leading, first = ordered_sum(terms.coarse, terms.linear)
     head, second = two_sum(leading, terms.nudge.head)
     errors = add(Words(two_sum(first, second), x.count), finite.tail(terms.nudge))
     return head, add(errors, terms.small)
