@@ -12,7 +12,7 @@ from jax import Array, lax
 from lastbit import _compat
 from lastbit._arithmetics.accumulating import EXACT, PAIRS, accumulated
 from lastbit._arithmetics.native import algorithm_of, run_in
-from lastbit._arithmetics.rules.exact_sums import EXACT_SUMS
+from lastbit._arithmetics.rules.exact_sums import EXACT_SUMS, product_to_odd
 from lastbit._arithmetics.widened import Widened
 from lastbit._formats import FLOAT32, FLOAT64, is_complex, precision, real_dtype
 from lastbit._formats.names import at_least
@@ -188,6 +188,10 @@ def _in_float32(call: Call, accumulator: str) -> Words:
 
     It is rounded to odd, so that a second rounding is as good as one.
     """
+    if accumulator == EXACT and call.site.key in call.run.rounded:
+        return accumulated(EXACT, call)[0]
+    if accumulator == EXACT and (odd := product_to_odd(call)):
+        return odd
     words = 1 + (accumulator != FLOAT32.name)
     (wide,) = accumulated(accumulator, call.under(Widened(FLOAT32, words), call.operands))
     return Words([wide.head if len(wide.parts) == 1 else round_to_odd(*wide.parts)], 1)

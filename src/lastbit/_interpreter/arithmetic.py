@@ -135,6 +135,7 @@ class Run:
     expansions: dict[int, Any] = field(default_factory=dict)  # by the equation's id
     formats: dict[Any, Any] = field(default_factory=dict)  # of loops and branches that mix them
     factors: dict[Any, list[bool]] = field(default_factory=dict)  # of `stacked_factors`
+    rounded: frozenset[Any] = frozenset()  # of `rounded_products`
     loops: list[Any] = field(default_factory=list)  # kept, as their equations' ids are keys
 
     @property

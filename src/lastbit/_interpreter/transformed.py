@@ -6,6 +6,7 @@ jaxpr and wrap the result again (see `transformations`); only lowering runs kern
 
 import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -20,6 +21,7 @@ from lastbit._interpreter.factors import stacked_factors
 from lastbit._interpreter.layout import Layout, flatten, group, spread
 from lastbit._interpreter.mixing import Mixed, residual_format
 from lastbit._interpreter.placement import left_in_place, require_reduced
+from lastbit._interpreter.readers import rounded_products
 from lastbit._interpreter.sites import TRANSFORMED, line_of, sites_of, user_frame_among
 from lastbit._interpreter.walk import interpret
 from lastbit._words.container import from_leaves, to_leaves
@@ -101,6 +103,8 @@ def _interpreted(
         pure = _compat.without_refs(jaxpr, x64)
         factors = stacked_factors(pure, arithmetic)
         run = Run(x64, devices, True, arithmetic.emulation, platforms, factors=factors)
+        if isinstance(arithmetic, Mixed):
+            run = replace(run, rounded=rounded_products(pure, list(map(bool, outputs))))
         results = interpret(pure, operands, arithmetic, run)
         return flatten(
             jointly(to_leaves(convert(result, format))) if format else [left_in_place(result, aval)]

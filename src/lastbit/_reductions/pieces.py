@@ -98,14 +98,16 @@ def in_slabs(
     shape: Sequence[int],
     axis: int,
     devices: int,
+    most: int | None = None,
 ) -> Any:
     """`fun(*trees)`, whose result has `shape`, and is independent along `axis`, as are the trees'.
 
     An exact sum keeps some words for each output, so many outputs are made a few at a time.
+    `most` overrides how many places of the axis that is, on each device.
     """
     blocks = math.gcd(shape[axis], devices)
     length = shape[axis] // blocks
-    size = slab_length(length, math.prod(shape), trees, blocks)
+    size = min(most, length) if most else slab_length(length, math.prod(shape), trees, blocks)
     if size == length:
         return fun(*trees)
 

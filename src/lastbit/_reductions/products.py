@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import starmap
 from typing import Any
 
@@ -14,6 +15,7 @@ from lastbit._formats.bits import is_below
 from lastbit._reductions.elements import Elements
 from lastbit._reductions.estimate import quickly
 from lastbit._reductions.leading import Leading
+from lastbit._reductions.narrow_products import free_axes, narrow_product
 from lastbit._reductions.over import Over
 from lastbit._reductions.results import Summation, finish, summation
 from lastbit._reductions.terms import Term, products, terms_of
@@ -42,11 +44,12 @@ def _by_parts(a: Words, b: Words, format: Format, sums: Callable[[Pairs], Summat
     return make_complex(real, finish(sums(crossed), format.real))
 
 
-def contracted(a: Words, b: Words, numbers: Any, devices: int, format: Format) -> Words:
-    """`lax.dot_general`."""
+def contracted(a: Words, b: Words, numbers: Any, over: Over, format: Format) -> Words:
+    """`lax.dot_general`, which also adds `over` mapped axes."""
+    if result := narrow_product(a, b, numbers, over, format):
+        return result
     (a_summed, b_summed), (a_batch, b_batch) = numbers
-    a_free = [i for i in range(len(a.shape)) if i not in (*a_summed, *a_batch)]
-    b_free = [i for i in range(len(b.shape)) if i not in (*b_summed, *b_batch)]
+    a_free, b_free = free_axes(a, a_summed, a_batch), free_axes(b, b_summed, b_batch)
     summed = [a.shape[i] for i in a_summed]
     has_matrices = all(math.prod(x.shape[i] for i in f) > 1 for x, f in ((a, a_free), (b, b_free)))
     if has_matrices or len(a.parts) * len(b.parts) > 4:
@@ -54,10 +57,10 @@ def contracted(a: Words, b: Words, numbers: Any, devices: int, format: Format) -
         def matrix_product(x: Array, y: Array) -> Array:
             return lax.dot_general(x, y, numbers, lax.Precision.HIGHEST)
 
-        return bilinear(matrix_product, a, b, math.prod(summed), devices, format)
+        return bilinear(matrix_product, a, b, over.count(()) * math.prod(summed), over, format)
     shape = [a.shape[i] for i in (*a_batch, *a_free)] + [b.shape[i] for i in b_free] + summed
     batch, own = len(a_batch), len(a_batch) + len(a_free)
-    over = Over(tuple(range(len(shape) - len(summed), len(shape))), devices=devices)
+    over = replace(over, axes=tuple(range(len(shape) - len(summed), len(shape))))
 
     def aligned(x: Words, order: Sequence[int], start: int, stop: int) -> Words:
         places = (*range(batch), *range(start, stop), *over.axes)
@@ -100,7 +103,7 @@ def _float_products(a: Array, b: Array) -> Sequence[Array]:
 
 
 def bilinear(
-    multiply: Bilinear, a: Words, b: Words, count: int, devices: int, format: Format
+    multiply: Bilinear, a: Words, b: Words, count: int, over: Over, format: Format
 ) -> Words:
     """A map whose outputs each add up to `count` products, from the same map on digits.
 
@@ -108,7 +111,6 @@ def bilinear(
     """
     if count >= _MOST_PRODUCTS:
         raise ValueError(f"An exact product adds fewer than 2**42 terms, and this has {count:,}.")
-    over = Over(devices=devices)
     # A sum of up to four words' digits has two more bits.
     spare = sum((len(terms_of(*x.real.parts)) - 1).bit_length() for x in (a, b))
     bits = (51 - count.bit_length() - spare) // 2
@@ -119,7 +121,8 @@ def bilinear(
 
         def mapped(step: Array, left: Measure, right: Measure) -> Array:
             sides = zip(lefts, rights, strict=True)
-            return added(multiply(x.at(step).sum(left), y.at(step).sum(right)) for x, y in sides)
+            own = (multiply(x.at(step).each(left), y.at(step).each(right)) for x, y in sides)
+            return over.across(added(own))
 
         def digits(place: Array) -> Measure:
             return lambda term: term.digit(place, bits).astype(FLOAT64)

@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from lastbit._formats import FLOAT64
+from lastbit._reductions import narrow
 from lastbit._reductions.elements import Elements
 from lastbit._reductions.estimate import quickly
 from lastbit._reductions.leading import Leading
@@ -22,17 +23,32 @@ from lastbit._reductions.terms import Term, from_integers
 from lastbit._reductions.windows import Addends, exact_sum, outline_if
 from lastbit._words import Format, Words
 from lastbit._words.error_free import to_bits
+from lastbit._words.fusion import apart
 
 _BINS, _PIECE = 4096, 26  # float64's signs and exponents, and half of its stored significand
 
 
 def total(x: Words, over: Over, format: Format, divisor: Array | None = None) -> Words:
     """The sum over some axes, or its quotient by a count."""
+    if divisor is None and is_small(x, over, format):
+        return Words([apart(_small_sum(over, format.dtype), x.head)], 1)
 
     def real_sum(format: Format, x: Words) -> Words:
         return real_total(Elements(x.parts), over, format, divisor)
 
     return by_parts(real_sum, format, x)
+
+
+def is_small(x: Words, over: Over, format: Format) -> bool:
+    return x.head.size <= narrow.SMALL and narrow.applies([x], over.count(x.shape), over, format)
+
+
+@functools.lru_cache
+def _small_sum(over: Over, dtype: np.dtype) -> Callable[[Array], Array]:
+    def add(x: Array) -> Array:
+        return over.across(lax.reduce_sum(x, over.axes))
+
+    return lambda x: narrow.exactly(add, [x], over.count(x.shape), over, dtype)
 
 
 def real_total(x: Elements, over: Over, format: Format, divisor: Array | None = None) -> Words:

@@ -63,6 +63,10 @@ class Addends:
             else self.over.sum(values(*self.arrays))
         )
 
+    def each(self, measure: Measure) -> Array:
+        """The sum for each element, of its own terms."""
+        return added(map(measure, self.terms(*self.arrays)))
+
     def max(self, measure: Measure) -> Array:
         """Over all the outputs."""
         values = highest(map(measure, self.terms(*self.arrays)))

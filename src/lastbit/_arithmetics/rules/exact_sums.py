@@ -11,13 +11,15 @@ import numpy as np
 from jax import Array, lax
 
 from lastbit._arithmetics.statistic import Statistic, statistic_p
+from lastbit._formats import FLOAT32
 from lastbit._hardware import contractions
 from lastbit._hardware.methods import HIGHEST
 from lastbit._interpreter.arithmetic import Call, Rule, Value
 from lastbit._interpreter.mixing import Mixed
 from lastbit._reductions import moments, products, scans, sums
+from lastbit._reductions.narrow_products import narrow_product
 from lastbit._reductions.over import Over
-from lastbit._words import Words
+from lastbit._words import Format, Words
 
 
 def _over(call: Call, axes: Sequence[Any]) -> Over:
@@ -72,7 +74,15 @@ def _factors(call: Call) -> list[Words]:
 
 def _dot(call: Call) -> Sequence[Value]:
     (a, b), numbers = _factors(call), call.params["dimension_numbers"]
-    return [products.contracted(a, b, numbers, call.run.devices, *call.out_formats)]
+    return [products.contracted(a, b, numbers, _over(call, ()), *call.out_formats)]
+
+
+def product_to_odd(call: Call) -> Words | None:
+    """A product in float32, rounded to odd, where that has a quick way."""
+    if call.site.name != "dot_general":
+        return None
+    (a, b), numbers = _factors(call), call.params["dimension_numbers"]
+    return narrow_product(a, b, numbers, _over(call, ()), Format(FLOAT32, 1), to_odd=True)
 
 
 def _convolution(call: Call) -> Sequence[Value]:
@@ -87,7 +97,7 @@ def _convolution(call: Call) -> Sequence[Value]:
     image, kernel = _factors(call)
     features = kernel.shape[call.params["dimension_numbers"].rhs_spec[0]]
     count = math.prod(kernel.shape) // max(features, 1)
-    return [products.bilinear(convolve, image, kernel, count, call.run.devices, *call.out_formats)]
+    return [products.bilinear(convolve, image, kernel, count, _over(call, ()), *call.out_formats)]
 
 
 def count_of(x: Any, mask: Array | None, over: Over) -> Array:

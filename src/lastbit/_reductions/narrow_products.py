@@ -1,0 +1,75 @@
+"""Exact matrix products of floats of at most 32 bits."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from lastbit._reductions import narrow
+from lastbit._reductions.over import Over
+from lastbit._reductions.pieces import in_slabs
+from lastbit._words import Format, Words
+from lastbit._words.fusion import apart
+
+_SLAB = 1 << 20  # elements of a factor, whose float64 copy stays in cache
+
+
+def free_axes(x: Any, *others: Sequence[int]) -> list[int]:
+    return [i for i in range(len(x.shape)) if not any(i in axes for axes in others)]
+
+
+@functools.lru_cache
+def _product(numbers: Any, over: Over, dtype: np.dtype, to_odd: bool) -> Callable[[Array, Array], Array]:
+    (a_summed, b_summed), (a_batch, b_batch) = numbers
+
+    def multiply(a: Array, b: Array) -> Array:
+        return over.across(lax.dot_general(a, b, numbers, lax.Precision.HIGHEST))
+
+    def norms(x: Array, summed: Sequence[int], batch: Sequence[int]) -> Array:
+        squares = over.across(jnp.sum(x * x, summed, keepdims=True))
+        free = free_axes(x, summed, batch)
+        return jnp.sqrt(squares.transpose(*batch, *free, *summed)[..., *[0] * len(summed)])
+
+    def bound(a: Array, b: Array) -> Array:
+        """Cauchy and Schwarz's."""
+        rows, columns = norms(a, a_summed, a_batch), norms(b, b_summed, b_batch)
+        columns = jnp.expand_dims(columns, range(len(a_batch), rows.ndim))
+        return jnp.expand_dims(rows, range(rows.ndim, columns.ndim)) * columns
+
+    def whole(a: Array, b: Array) -> Array:
+        count = over.count(()) * math.prod(a.shape[i] for i in a_summed)
+        return narrow.exactly(multiply, [a, b], count, over, dtype, bound, to_odd)
+
+    def in_parts(a: Array, b: Array) -> Array:
+        side = int(b.size > a.size)
+        large, small = (b, a) if side else (a, b)
+        frees = free_axes(a, a_summed, a_batch), free_axes(b, b_summed, b_batch)
+        if not frees[side] or large.size <= 2 * max(_SLAB, small.size):
+            return whole(a, b)
+        axis = max(frees[side], key=lambda i: large.shape[i])
+        shape = [a.shape[i] for i in (*a_batch, *frees[0])] + [b.shape[i] for i in frees[1]]
+        place = len(a_batch) + side * len(frees[0]) + frees[side].index(axis)
+        most = -(large.shape[axis] // -(large.size // max(_SLAB, small.size)))
+        part = functools.partial(whole, a) if side else functools.partial(whole, b=b)
+        result: Array = in_slabs(part, [large], [axis], shape, place, over.devices, most)
+        return result
+
+    return in_parts
+
+
+def narrow_product(
+    a: Words, b: Words, numbers: Any, over: Over, format: Format, to_odd: bool = False
+) -> Words | None:
+    """`lax.dot_general`, or None for other formats, and for a long vector: it would be copied."""
+    (a_summed, b_summed), (a_batch, b_batch) = numbers
+    frees = (a, free_axes(a, a_summed, a_batch)), (b, free_axes(b, b_summed, b_batch))
+    matrices = sum(math.prod(x.shape[i] for i in free) > 1 for x, free in frees)
+    length = math.prod(a.shape[i] for i in a_summed)
+    is_long = matrices < 2 and (length if matrices else a.head.size) > narrow.SMALL
+    if is_long or not narrow.applies([a, b], over.count(()) * length, over, format):
+        return None
+    return Words([apart(_product(numbers, over, format.dtype, to_odd), a.head, b.head)], 1)
