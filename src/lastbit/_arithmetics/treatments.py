@@ -12,6 +12,7 @@ from jax import Array, lax
 from lastbit import _compat
 from lastbit._arithmetics.accumulating import EXACT, PAIRS, accumulated
 from lastbit._arithmetics.native import algorithm_of, run_in
+from lastbit._arithmetics.pinning import pinned
 from lastbit._arithmetics.rules.exact_sums import EXACT_SUMS, product_to_odd
 from lastbit._arithmetics.widened import Widened
 from lastbit._formats import FLOAT32, FLOAT64, is_complex, precision, real_dtype
@@ -39,6 +40,7 @@ class Action(enum.Enum):
     ADD = enum.auto()  # add in the `accumulator`
     NARROW = enum.auto()  # cast the operands to `dtype`; a product adds in float32 or `accumulator`
     UNFUSE = enum.auto()  # round the result, so that no FMA can take it unrounded
+    PIN = enum.auto()  # give each element the same bits in an array of any shape
     HIGHEST = enum.auto()  # ask for a product's highest precision
 
 
@@ -51,7 +53,7 @@ class Treatment:
     is_policy: bool = False  # which does not promise that the result is rounded to its dtype
 
 
-KEEP = Treatment(Action.KEEP)
+KEEP, PINNED = Treatment(Action.KEEP), Treatment(Action.PIN)
 
 
 def adding_in(accumulator: str | None, is_policy: bool = False) -> Treatment:
@@ -167,6 +169,8 @@ def treated(treatment: Treatment, call: Call) -> Sequence[Value]:
     if treatment.action is Action.UNFUSE:
         results = call.run_as_traced()
         return [Arithmetic.enter(Plain(), x.head) if isinstance(x, Words) else x for x in results]
+    if treatment.action is Action.PIN:
+        return [pinned(call)]
     if treatment.action is Action.HIGHEST:
         return at_highest_precision(call)
     if treatment.action is Action.NARROW and name in MATRIX_PRODUCTS:

@@ -23,6 +23,14 @@ def known_scalar(x: Any) -> float | None:
     return float(literal.val) if is_known else None  # type: ignore[union-attr]
 
 
+def before_transpose(x: Any) -> tuple[Any, Sequence[int]]:
+    """An array and a permutation of its axes that gives `x`, from the program being traced."""
+    made_by = getattr(x, "parent", None) if isinstance(x, core.Tracer) else None
+    if made_by is None or made_by.primitive is not jax.lax.transpose_p:
+        return x, range(x.ndim)
+    return made_by.in_tracers[0], made_by.params["permutation"]
+
+
 def module_cache(module_context: Any) -> dict[Any, Any]:
     """A dictionary that lives as long as the module being lowered."""
     cache: dict[Any, Any] = module_context.cached_primitive_lowerings

@@ -13,13 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from lastbit._formats import FLOAT64, is_complex, is_inexact, precision
+from lastbit._formats import FLOAT32, FLOAT64, bits_dtype, is_complex, is_inexact, precision
 from lastbit._formats.bits import widen_small
 from lastbit._reductions.over import Over
 from lastbit._words import Format, Words
-from lastbit._words.convert import round_to_odd
-from lastbit._words.error_free import exponent, ordered_sum, power_of_two, to_bits
-from lastbit._words.subnormals import from_float64, to_float64
+from lastbit._words.error_free import from_bits, ordered_sum, power_of_two, to_bits
+from lastbit._words.subnormals import to_float64
 
 Map = Callable[..., Array]  # linear in each of its one or two float64 arguments
 
@@ -43,12 +42,13 @@ def exactly(
     count: int,
     over: Over,
     dtype: np.dtype,
-    bound: Map | None = None,
+    squared_bound: Map | None = None,
     to_odd: bool = False,
 ) -> Array:
     """`fun(*factors)`, whose outputs each add up to `count` terms, rounded to nearest or to odd.
 
-    `bound(*factors)` is at least `fun` of their magnitudes. `over` names the axes that it mixes.
+    `over` names the axes that it mixes. With the square of a bound on `fun` of the factors'
+    magnitudes, it takes slices only if a rounding to nearest is in doubt.
     """
     wide = [to_float64(widen_small(x)) for x in factors]
     rough = fun(*wide)  # which has the exact sum's infinities and NaNs
@@ -56,73 +56,92 @@ def exactly(
     def by_slices() -> Array:
         bits = (53 - count.bit_length() - _SPARE_BITS) // len(wide) + 1
         spans = [_span(x, precision(own.dtype), over) for x, own in zip(wide, factors, strict=True)]
-        return jnp.where(jnp.isfinite(rough), _by_slices(fun, wide, spans, bits, rough), rough)
+        return _by_slices(fun, wide, spans, bits, rough)
 
-    if to_odd:  # too many results are exact for a bound to settle them
+    if squared_bound is None or to_odd:
         value = by_slices()
     else:
-        error = (count + 4) * 2.0**-52 * (bound(*wide) if bound else fun(*map(jnp.abs, wide)))
-        doubts = over.across(jnp.any(_is_in_doubt(rough, error, dtype)).astype(np.int32))
+        squared_error = ((count + 4) * 2.0**-52) ** 2 * squared_bound(*wide)
+        doubts = over.across(jnp.sum(_is_in_doubt(rough, squared_error, dtype), dtype=FLOAT32))
         value = lax.cond(doubts > 0, by_slices, lambda: rough)
-    value = jnp.where(value == 0, 0, jnp.where(value != value, np.nan, value))
-    nearest = from_float64(Words([value], 1), dtype)
-    return round_to_odd(nearest, value - to_float64(nearest)) if to_odd else nearest
+    return _rounded(lax.select(lax.is_finite(rough), value, rough), dtype, to_odd)
 
 
-def _is_in_doubt(rough: Array, error: Array, dtype: np.dtype) -> Array:
-    """Whether a number within `error` of `rough` may round otherwise. Never if that is special."""
-    info = jnp.finfo(dtype)
-    place = jnp.maximum(exponent(rough), info.minexp) - info.nmant
-    units, slack = (jnp.abs(x) * power_of_two(-place, FLOAT64) for x in (rough, error))
-    to_a_tie = jnp.abs(units - jnp.floor(units) - 0.5)
+def _in_ulps(x: Array, dtype: np.dtype) -> tuple[Array, Array]:
+    """|x| in units of its last place in `dtype`, and the exponent field of its binade there."""
+    info, size = jnp.finfo(dtype), lax.abs(x)
+    field = to_bits(lax.max(size, np.float64(info.tiny))) >> 52
+    return size * from_bits((2046 + info.nmant - field) << 52, FLOAT64), field
+
+
+def _is_in_doubt(rough: Array, squared_error: Array, dtype: np.dtype) -> Array:
+    """Whether a number within the error of `rough` may round otherwise. Never if it is special."""
+    units, field = _in_ulps(rough, dtype)
     # Just below a power of two the floats are twice as close, and a zero has a sign.
-    return (slack > 0) & (slack >= jnp.minimum(jnp.minimum(to_a_tie, 0.25), units))
+    room = jnp.minimum(jnp.abs(units - jnp.floor(units) - 0.5), jnp.minimum(units, 0.25))
+    return squared_error > jnp.square(room * from_bits((field - jnp.finfo(dtype).nmant) << 52, FLOAT64))
+
+
+def _rounded(x: Array, dtype: np.dtype, to_odd: bool) -> Array:
+    """As `_formats.bits.encode` gives it, in a third of the operations."""
+    info, (units, field) = jnp.finfo(dtype), _in_ulps(x, dtype)
+    whole = lax.floor(units) if to_odd else _nearest(units)
+    kept = whole.astype(np.int32) | (whole < units) if to_odd else whole.astype(np.int32)
+    infinity = (2**info.nexp - 1) << info.nmant
+    size = ((field - (1023 + info.minexp)) << info.nmant) + kept
+    bits = jnp.minimum(size, infinity) | jnp.where(x < 0, 1 << (info.bits - 1), 0)
+    bits = jnp.where(x != x, infinity | 1 << (info.nmant - 1), bits)
+    return from_bits(bits.astype(bits_dtype(dtype)), dtype)
 
 
 def _span(x: Array, bits: int, over: Over) -> tuple[Array, Array]:
     """The lowest place of floats of `bits` bits, and how many places they reach from there."""
-    fields = ((to_bits(x) >> 52) & 2047).astype(np.int32)
-    counts = (fields > 0) & (fields < 2047)
-    ends = [jnp.where(counts, end, -2047) for end in (-fields, fields)]
-
-    def larger(xs: Sequence[Array], ys: Sequence[Array]) -> list[Array]:
-        return list(map(lax.max, xs, ys))
+    sizes = to_bits(lax.select(lax.is_finite(x), lax.abs(x), lax.full_like(x, 0)))
 
     # XLA on CPU makes one loop of a reduction with several results, and stores nothing.
-    found = lax.reduce(ends, [np.int32(-2047)] * 2, larger, range(x.ndim))
-    depth, top = (over.across(end, lax.pmax) for end in found)
-    return jnp.where(top < 0, 0, -depth - 1022 - bits), jnp.maximum(top + depth + bits, 0)
+    # Negated without a sign, the smallest size is the largest, and a zero stays the least.
+    ends = [end.astype(np.uint64) for end in (sizes, -sizes)]
+    found = lax.reduce(ends, [np.uint64(0)] * 2, lambda *xs: [*map(lax.max, *xs)], range(x.ndim))
+    top, depth = (over.across(end, lax.pmax).astype(np.int64) for end in found)
+    least = jnp.where(top == 0, 1023, -depth >> 52)
+    return least - 1022 - bits, jnp.maximum((top >> 52) - least, 0) + bits
 
 
 def _by_slices(
     fun: Map, factors: Sequence[Array], spans: Sequence[Any], bits: int, like: Array
 ) -> Array:
     """The finite outputs, rounded to odd. The slices are taken from the lowest up."""
-    lows, counts = zip(*((low, lax.div(width + bits, np.int32(bits))) for low, width in spans), strict=True)
     base, shrink = 2.0**bits, 2.0**-bits
 
-    def piece(factor: int, number: Array) -> Array:
-        units = factors[factor] * power_of_two(-lows[factor] - number * bits, FLOAT64)
+    def piece(x: Array, place: Array) -> Array:
+        units = x * power_of_two(-place, FLOAT64)
         return _nearest(units) - _nearest(units * shrink) * base
 
-    def under(digit: Array, lower: Array) -> Array:
-        return round_to_odd(*ordered_sum(digit, lower * shrink))
-
-    def column(number: Array, state: Array) -> Array:
-        if len(factors) == 1:
-            total = state.real + fun(piece(0, number))
-        else:
-            first, last = jnp.maximum(number - counts[1] + 1, 0), jnp.minimum(number + 1, counts[0])
-            total = lax.fori_loop(
-                first, last, lambda i, s: s + fun(piece(0, i), piece(1, number - i)), state.real
-            )
+    def step(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        """Adds one product of slices to its column, which holds those of equal weight."""
+        sums, (i, j, low_i, last_i, low_j, last_j) = state
+        places = low_i + i * bits, low_j + j * bits
+        total = sums.real + fun(*map(piece, factors, places))
         # The digit is balanced about zero, so no later one can cancel what lies below it.
-        carry = _nearest(total * shrink)
-        return lax.complex(carry, under(total - carry * base, state.imag))
+        carry = _nearest(total * jnp.where(i + j < last_i + last_j, shrink, 0))
+        digit = (total - carry * base) * power_of_two(places[0] + places[1], FLOAT64)
+        lower = _sum_to_odd(digit, sums.imag)
+        goes_on = (i < last_i) & (j > 0)
+        sums = jnp.where(goes_on, lax.complex(total, sums.imag), lax.complex(carry, lower))
+        next_j = jnp.where(goes_on, j - 1, jnp.minimum(i + j + 1, last_j))
+        return sums, jnp.append(jnp.stack([i + j + ~goes_on - next_j, next_j]), state[1][2:])
 
-    columns = sum(counts) - len(factors) + 1
-    state = lax.fori_loop(np.int32(0), columns, column, jnp.zeros_like(like, np.complex128))
-    return under(state.real, state.imag) * power_of_two(sum(lows) + columns * bits, FLOAT64)
+    # The counters share an array, since XLA compiles a kernel for each scalar.
+    limits = [n for low, width in spans for n in (low, lax.div(width, np.int64(bits)))]
+    start = jnp.zeros_like(like, np.complex128), jnp.array([0, 0, *limits, 0, 0][:6])
+    return lax.imag(lax.while_loop(lambda state: state[1][0] <= state[1][3], step, start)[0])
+
+
+def _sum_to_odd(larger: Array, smaller: Array) -> Array:
+    """`convert.round_to_odd` of a sum whose terms are finite and far from underflow."""
+    head, rest = ordered_sum(larger, smaller)
+    sign, zero = head * rest, jnp.zeros_like(head)
+    return from_bits((to_bits(head) - (sign < zero)) | (sign != zero), FLOAT64)
 
 
 def _nearest(x: Array) -> Array:

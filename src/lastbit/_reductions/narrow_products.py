@@ -3,12 +3,14 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
+from itertools import starmap
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from lastbit import _compat
 from lastbit._reductions import narrow
 from lastbit._reductions.over import Over
 from lastbit._reductions.pieces import in_slabs
@@ -16,6 +18,7 @@ from lastbit._words import Format, Words
 from lastbit._words.fusion import apart
 
 _SLAB = 1 << 20  # elements of a factor, whose float64 copy stays in cache
+_WORTH_A_BOUND = 1 << 15  # elements
 
 
 def free_axes(x: Any, *others: Sequence[int]) -> list[int]:
@@ -29,19 +32,20 @@ def _product(numbers: Any, over: Over, dtype: np.dtype, to_odd: bool) -> Callabl
     def multiply(a: Array, b: Array) -> Array:
         return over.across(lax.dot_general(a, b, numbers, lax.Precision.HIGHEST))
 
-    def norms(x: Array, summed: Sequence[int], batch: Sequence[int]) -> Array:
-        squares = over.across(jnp.sum(x * x, summed, keepdims=True))
+    def squares(x: Array, summed: Sequence[int], batch: Sequence[int]) -> Array:
+        sums = over.across(jnp.sum(x * x, summed, keepdims=True))
         free = free_axes(x, summed, batch)
-        return jnp.sqrt(squares.transpose(*batch, *free, *summed)[..., *[0] * len(summed)])
+        return sums.transpose(*batch, *free, *summed)[..., *[0] * len(summed)]
 
-    def bound(a: Array, b: Array) -> Array:
+    def squared_bound(a: Array, b: Array) -> Array:
         """Cauchy and Schwarz's."""
-        rows, columns = norms(a, a_summed, a_batch), norms(b, b_summed, b_batch)
+        rows, columns = squares(a, a_summed, a_batch), squares(b, b_summed, b_batch)
         columns = jnp.expand_dims(columns, range(len(a_batch), rows.ndim))
         return jnp.expand_dims(rows, range(rows.ndim, columns.ndim)) * columns
 
     def whole(a: Array, b: Array) -> Array:
         count = over.count(()) * math.prod(a.shape[i] for i in a_summed)
+        bound = squared_bound if max(a.size, b.size) > _WORTH_A_BOUND else None
         return narrow.exactly(multiply, [a, b], count, over, dtype, bound, to_odd)
 
     def in_parts(a: Array, b: Array) -> Array:
@@ -61,15 +65,24 @@ def _product(numbers: Any, over: Over, dtype: np.dtype, to_odd: bool) -> Callabl
     return in_parts
 
 
+def _as_stored(x: Array, summed: Sequence[int], batch: Sequence[int]) -> tuple[Array, Any, Any]:
+    """A factor and its axes, without a transpose that XLA cannot fold into a product `apart`."""
+    source, order = _compat.before_transpose(x)
+    free = [order[i] for i in free_axes(x, summed, batch)]
+    if free != sorted(free):
+        source, order = x, range(x.ndim)
+    return source, tuple(order[i] for i in summed), tuple(order[i] for i in batch)
+
+
 def narrow_product(
     a: Words, b: Words, numbers: Any, over: Over, format: Format, to_odd: bool = False
 ) -> Words | None:
     """`lax.dot_general`, or None for other formats, and for a long vector: it would be copied."""
-    (a_summed, b_summed), (a_batch, b_batch) = numbers
-    frees = (a, free_axes(a, a_summed, a_batch)), (b, free_axes(b, b_summed, b_batch))
-    matrices = sum(math.prod(x.shape[i] for i in free) > 1 for x, free in frees)
-    length = math.prod(a.shape[i] for i in a_summed)
+    sides = list(zip((a.head, b.head), *numbers, strict=True))
+    length = math.prod(a.shape[i] for i in numbers[0][0])
+    matrices = sum(any(side[0].shape[i] > 1 for i in free_axes(*side)) for side in sides)
     is_long = matrices < 2 and (length if matrices else a.head.size) > narrow.SMALL
     if is_long or not narrow.applies([a, b], over.count(()) * length, over, format):
         return None
-    return Words([apart(_product(numbers, over, format.dtype, to_odd), a.head, b.head)], 1)
+    factors, *axes = zip(*starmap(_as_stored, sides), strict=True)
+    return Words([apart(_product(tuple(axes), over, format.dtype, to_odd), *factors)], 1)

@@ -15,11 +15,13 @@ import numpy as np
 from lastbit import _compat
 from lastbit._arithmetics.accumulating import EXACT, PAIRS, accumulator_name
 from lastbit._arithmetics.per_site import PerSite, Treatments
+from lastbit._arithmetics.pinning import needs_pinning
 from lastbit._arithmetics.rules.exact_sums import EXACT_SUMS
 from lastbit._arithmetics.statistic import statistic_p
 from lastbit._arithmetics.treatments import (
     HELD_WIDE,
     KEEP,
+    PINNED,
     Action,
     Treatment,
     adding_in,
@@ -32,6 +34,7 @@ from lastbit._formats.names import compute_format
 from lastbit._formats.simulated import Simulated
 from lastbit._interpreter.arguments import ArgumentSplitter
 from lastbit._interpreter.arithmetic import Arithmetic, has_float_dtype
+from lastbit._interpreter.plain import Plain
 from lastbit._interpreter.sites import Site, sites_of
 from lastbit._text import printable
 from lastbit._transforms.number import keeping_tails
@@ -70,7 +73,8 @@ class Policy:
         arithmetic = PerSite(_Policies((self,)))
         jaxpr = _compat.without_dead_code(jax.make_jaxpr(shape.flat(fun))(*values))
         sites = sites_of(arithmetic.prepare(jaxpr))
-        changes = [(s, _describe(s, t)) for s in sites if (t := arithmetic.treatment(s)) != KEEP]
+        treated = ((site, arithmetic.treatment(site)) for site in sites)
+        changes = [(site, _describe(site, t)) for site, t in treated if t not in (KEEP, PINNED)]
         return _by_line(changes) or "The policy changes nothing."
 
 
@@ -81,11 +85,14 @@ class _Policies(Treatments):
     is_policy = True
 
     def of(self, site: Site, base: Arithmetic) -> Treatment:
-        if site.name not in _SUMS or not has_float_dtype(site.out_avals[0]):
+        if not (site.out_avals and has_float_dtype(site.out_avals[0])):
             return KEEP
         active = [p for p in self.policies if p.scope is None or site.is_in_scope(p.scope)]
         compute = next((compute_format(p.compute, "compute") for p in active if p.compute), None)
         accumulator = next((p.accumulate for p in active if p.accumulate), None)
+        if site.name not in _SUMS:
+            is_pinned = accumulator == EXACT and base == Plain() and needs_pinning(site)
+            return PINNED if is_pinned else KEEP
         if compute is not None and can_narrow_product(site, compute):
             wider = accumulator and widens(accumulator, FLOAT32)
             return Treatment(Action.NARROW, accumulator=wider, dtype=compute)

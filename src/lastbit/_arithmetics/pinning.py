@@ -1,0 +1,42 @@
+"""Elementwise operations whose bits do not depend on the shapes around them.
+
+With exact sums, that makes a row's result the same in any batch. XLA chooses by shape whether
+to fuse a product into a sum, whether to divide by a reciprocal, and which approximation of a
+function such as `tanh` to use.
+"""
+
+from lastbit._formats import FLOAT64, is_complex
+from lastbit._interpreter.arithmetic import Arithmetic, Call, has_float_dtype, leave
+from lastbit._interpreter.plain import Plain
+from lastbit._interpreter.sites import Site
+from lastbit._words import Words
+from lastbit._words.error_free import quotient
+
+_MAY_FUSE = frozenset("add sub mul square integer_pow".split())
+_APPROXIMATED = frozenset(
+    """
+    exp exp2 expm1 log log2 log1p logistic pow rsqrt cbrt erf erfc erf_inv lgamma digamma
+    sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh
+    """.split()
+)
+
+
+def needs_pinning(site: Site) -> bool:
+    """A 16-bit result is rounded from float32 at once, and so nothing fuses with it."""
+    dtype = site.out_avals[0].dtype
+    may_fuse = site.name in _MAY_FUSE and dtype.itemsize >= 4
+    return not is_complex(dtype) and (may_fuse or site.name in _APPROXIMATED or site.name == "div")
+
+
+def pinned(call: Call) -> Words:
+    """A function runs in float64, where its versions differ by far less than a narrower ulp."""
+    arrays, dtype = list(map(leave, call.operands, call.site.in_avals)), call.site.out_avals[0].dtype
+    if call.site.name == "div":
+        result = quotient(*arrays)
+    elif call.site.name in _APPROXIMATED and call.run.has_float64:
+        wide = (x.astype(FLOAT64) if has_float_dtype(x) else x for x in arrays)
+        result = call.bind(*wide)[0].astype(dtype)
+    else:
+        (result,) = call.bind(*arrays)
+    stored: Words = Arithmetic.enter(Plain(), result)
+    return stored
