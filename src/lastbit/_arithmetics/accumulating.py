@@ -1,6 +1,7 @@
 """Running a site that adds in a stated accumulator."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from lastbit._arithmetics.across import across_p
 from lastbit._arithmetics.native import run_in
 from lastbit._arithmetics.rules import find_rule
 from lastbit._arithmetics.rules.collectives import all_reduce
@@ -77,10 +79,13 @@ def _accumulated(accumulator: str, call: Call) -> Sequence[Value]:
                 'Use accumulate="float64", or keep it out of the policy\'s scope.'
             )
         require_known_parameters(call.site)
-    if accumulator == EXACT:
+    if accumulator == EXACT or (accumulator, call.site.name) == (PAIRS, across_p.name):
         return EXACT_SUMS[call.site.name](call)
     if call.site.name == statistic_p.name:
         results: Sequence[Value] = [_statistic(accumulator, call)]
+    elif call.site.name == across_p.name:
+        arrays = [x.head if isinstance(x, Words) else x for x in _operands(accumulator, call)]
+        results = [Words([replace(call.params["of"], dtype=arrays[0].dtype).plain(*arrays)], 1)]
     elif accumulator == PAIRS:
         pairs = Widened(FLOAT32, 2)
         operands = [

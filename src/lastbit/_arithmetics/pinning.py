@@ -30,7 +30,10 @@ def needs_pinning(site: Site) -> bool:
 
 def pinned(call: Call) -> Words:
     """A function runs in float64, where its versions differ by far less than a narrower ulp."""
-    arrays, dtype = list(map(leave, call.operands, call.site.in_avals)), call.site.out_avals[0].dtype
+    arrays, dtype = (
+        list(map(leave, call.operands, call.site.in_avals)),
+        call.site.out_avals[0].dtype,
+    )
     if call.site.name == "div":
         result = quotient(*arrays)
     elif call.site.name in _APPROXIMATED and call.run.has_float64:

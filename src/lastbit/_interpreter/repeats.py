@@ -121,8 +121,12 @@ class _Program:
         steps = (end - start) // period + 1
         if steps <= _LEAST_STEPS or steps * period < _LEAST_RUN:
             return None
-        block = list(zip(equations[start : start + period], equations[start + period :], strict=False))
-        reads = (pair for own, other in block for pair in zip(own.invars, other.invars, strict=True))
+        block = list(
+            zip(equations[start : start + period], equations[start + period :], strict=False)
+        )
+        reads = (
+            pair for own, other in block for pair in zip(own.invars, other.invars, strict=True)
+        )
         moving = (a for a, b in reads if a is not b and not isinstance(a, Literal))
         carried = {a: _compat.new_variable(a.aval) for a in moving if self.origin[a][0] < start}
         end = start + steps * period

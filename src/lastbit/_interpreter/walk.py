@@ -66,7 +66,11 @@ def interpret(
 
     def run_loop(loop: Loop) -> None:
         def step(carry: list[Value], entries: list[Value]) -> tuple[list[Value], None]:
-            given = zip([*loop.carried, *loop.columns], carry + list(map(arithmetic.enter, entries)), strict=True)
+            given = zip(
+                [*loop.carried, *loop.columns],
+                carry + list(map(arithmetic.enter, entries)),
+                strict=True,
+            )
             inner = ChainMap(dict(given), values)
             for equation in loop.body:
                 run_equation(inner, equation)

@@ -2,7 +2,8 @@
 
 A group's sum is a complex128: a head, and a tail whose last 12 bits are a *mark*. The mark is
 zero if the sum is exact, and otherwise gives a power of two that bounds the error. With one
-array to store, XLA makes one loop.
+array to store, XLA makes one loop. Narrow data give their sums in *pieces* as narrow instead, since
+the widest type that a loop reads or writes decides how many elements its vectors hold.
 """
 
 import functools
@@ -20,7 +21,7 @@ from lastbit._reductions.over import GROUP, LARGE, NOTHING, Over
 from lastbit._reductions.pieces import from_blocks, in_blocks, slice_in_blocks
 from lastbit._reductions.windows import added, highest
 from lastbit._words.error_free import from_bits, to_bits
-from lastbit._words.fusion import apart
+from lastbit._words.fusion import apart, jointly
 from lastbit._words.subnormals import to_float64
 
 _MARK = 4095
@@ -46,30 +47,33 @@ def _marked(head: Array, tail: Array, mark: Array) -> Array:
 
 def _exponent_fields(xs: Sequence[Array]) -> tuple[Array, Array]:
     """Of the largest, and of the smallest that is not zero (or of the float below that)."""
-    info, integer = jnp.finfo(xs[0].dtype), jnp.iinfo(to_bits(xs[0]).dtype)
-    sizes = [to_bits(x) & integer.max for x in xs]
-    smallest = functools.reduce(lax.min, [(size - 1) & integer.max for size in sizes])
-    return functools.reduce(lax.max, sizes) >> info.nmant, smallest >> info.nmant
+    info = jnp.finfo(xs[0].dtype)
+    sizes = [lax.bitcast_convert_type(x, f"uint{info.bits}") << 1 for x in xs]
+    ends = highest(sizes), functools.reduce(lax.min, [size - 1 for size in sizes])
+    largest, smallest = ((end >> (info.nmant + 1)).astype(f"int{info.bits}") for end in ends)
+    return largest, smallest
 
 
-def _as_float32(x: Array) -> Array:
-    if x.dtype == jnp.bfloat16:
-        return from_bits(to_bits(x).astype(np.int32) << 16, FLOAT32)
-    return x.astype(FLOAT32)
+def _shifted(x: Array) -> Array:
+    """A finite bfloat16 over 2**896 in float64. Moving its bits is quicker than a cast."""
+    return from_bits((to_bits(x).astype(np.int64) << 45) & ~(7 << 60), FLOAT64)
 
 
 def _narrow_sum(xs: Sequence[Array]) -> Array:
     """Of floats that float32 holds: a tree of float64 additions, with no tail."""
-    bits, levels, xs = precision(xs[0].dtype), (len(xs) - 1).bit_length(), [*map(_as_float32, xs)]
+    bits, levels = precision(xs[0].dtype), (len(xs) - 1).bit_length()
+    is_shifted = xs[0].dtype == jnp.bfloat16
+    xs = xs if is_shifted else [x.astype(FLOAT32) for x in xs]
     largest, smallest = _exponent_fields(xs)
-    sums = [x.astype(FLOAT64) for x in xs]
+    sums = [_shifted(x) if is_shifted else x.astype(FLOAT64) for x in xs]
     while len(sums) > 1:
         sums = [*sums[2:], sums[0] + sums[1]]
+    total = jnp.where(largest < 255, sums[0] * 2.0**896, np.nan) if is_shifted else sums[0]
     # Each level of the tree rounds at most 2**levels times the largest; a subnormal is flushed.
     bound = jnp.maximum(largest - 126 + 3 - 53, -126 + 1) + levels
-    exact = (largest - smallest <= 53 - levels - bits) & (smallest > 0)
+    exact = (largest - smallest <= 53 - levels - bits) & (smallest > 7 * is_shifted)
     mark = jnp.where(exact, 0, bound + _BIAS).astype(np.int64)
-    return lax.complex(sums[0], from_bits(mark, FLOAT64))
+    return lax.complex(total, from_bits(mark, FLOAT64))
 
 
 def _wide_sum(xs: Sequence[Array], marks: Sequence[Array] = ()) -> Array:
@@ -90,17 +94,42 @@ def _wide_sum(xs: Sequence[Array], marks: Sequence[Array] = ()) -> Array:
     return _marked(head, added(errors), mark)
 
 
-def _of_words(index: int, compute: Callable[..., Any], members: Sequence[Any]) -> Array:
+def _in_pieces(sums: Array, bits: int, has_tail: bool) -> Sequence[Array]:
+    words, shifts = (to_bits(sums.real), to_bits(sums.imag)), range(0, 64, bits)
+    pieces = [(word >> shift).astype(f"uint{bits}") for word in words for shift in shifts]
+    return jointly(pieces if has_tail else pieces[: len(shifts) + 1])
+
+
+def _whole(sums: Array | Sequence[Array]) -> Array:
+    if isinstance(sums, Array):
+        return sums
+    bits = 8 * sums[0].itemsize
+    pieces = [piece.astype(np.int64) << (i * bits % 64) for i, piece in enumerate(sums)]
+    words = pieces[: 64 // bits], pieces[64 // bits :]
+    return lax.complex(*(from_bits(added(word), FLOAT64) for word in words))
+
+
+def _of_words(index: int, compute: Callable[..., Any], members: Sequence[Any]) -> Any:
     xs = [compute(*sources)[index] for sources in members]
-    return _wide_sum(xs) if xs[0].dtype == FLOAT64 else _narrow_sum(xs)
+    has_tail = xs[0].dtype == FLOAT64
+    sums = _wide_sum(xs) if has_tail else _narrow_sum(xs)
+    if _first(members).itemsize > 4:
+        return sums
+    return _in_pieces(sums, 16 if xs[0].dtype == jnp.bfloat16 else 32, has_tail)
 
 
-def _of_heads(members: Sequence[Array]) -> Array:
-    return _wide_sum([x.real for x in members], [*map(_marks, members)])
+def _of_heads(members: Sequence[Any]) -> Array:
+    sums = [*map(_whole, members)]
+    return _wide_sum([x.real for x in sums], [*map(_marks, sums)])
 
 
-def _of_tails(members: Sequence[Array]) -> Array:
-    return _wide_sum([*map(tails, members)])
+def _of_tails(members: Sequence[Any]) -> Array:
+    return _wide_sum([tails(_whole(x)) for x in members])
+
+
+def _first(tree: Any) -> Array:
+    first: Array = jax.tree.leaves(tree)[0]
+    return first
 
 
 def _layout(length: int, least: int) -> tuple[int, int]:
@@ -111,7 +140,7 @@ def _layout(length: int, least: int) -> tuple[int, int]:
     def left(size: int) -> int:  # a count that does not fill the vectors costs as if it did
         return -(length // size // -4) * 4 + length % size
 
-    size = min(range(min(length, least), min(length, 2 * GROUP) + 1), key=left)
+    size = min(range(min(length, least, 2 * GROUP), min(length, 2 * GROUP) + 1), key=left)
     return size, length // size
 
 
@@ -122,9 +151,10 @@ def group_sums(x: Elements, over: Over) -> tuple[Array, bool]:
 
     cut = functools.partial(slice_in_blocks, axis=axis, blocks=blocks)
 
-    def level(adders: Sequence[Any], tree: Any, length: int) -> tuple[list[Array], list[Any]]:
-        is_in_bytes = jax.tree.leaves(tree)[0].itemsize == 1  # or the sums would be as large
-        size, count = _layout(length // blocks, 2 * GROUP if is_in_bytes else GROUP)
+    def level(
+        adders: Sequence[Any], tree: Any, length: int, least: int = GROUP
+    ) -> tuple[list[Any], list[Any]]:
+        size, count = _layout(length // blocks, least)
 
         def grouped(add: Callable[..., Array], tree: Any) -> Array:
             return add([cut(tree, i * count, count) for i in range(size)])
@@ -138,17 +168,20 @@ def group_sums(x: Elements, over: Over) -> tuple[Array, bool]:
             pieces = [in_blocks(array, axis, blocks) for array in arrays]
             return from_blocks(jnp.concatenate(pieces, axis + 1), axis)
 
+        arrays = [*map(_whole, arrays)]
         return apart(join, arrays) if arrays[1:] else arrays[0]  # fast only where nothing fuses
 
     dtypes = x.dtypes
     adders: list[Any] = [functools.partial(_of_words, i, x.compute) for i in range(len(dtypes))]
-    sums, left = level(adders, x.sources, x.shape[axis])
+    # Of 16-bit data, the sums of small groups would be nearly as large, and as slow to add.
+    least = GROUP * (1 + (_first(x.sources).itemsize <= 2) + (dtypes[0] == jnp.bfloat16))
+    sums, left = level(adders, x.sources, x.shape[axis], least)
     plain = (to_float64(word) for sources in left for word in x.compute(*sources))
     rest = [lax.complex(word, jnp.zeros_like(word)) for word in plain]
     has_tails = FLOAT64 in dtypes
-    while sums[0].size >= LARGE and sums[0].shape[axis] >= GROUP * blocks:
+    while _first(sums).size >= LARGE and _first(sums).shape[axis] >= GROUP * blocks:
         adders = [_of_heads, _of_tails][: 1 + has_tails]
-        levels = (level(adders, array, array.shape[axis]) for array in sums)
+        levels = (level(adders, array, _first(array).shape[axis]) for array in sums)
         sums = [joined([piece for new, left in levels for piece in (*new, *left)] + rest)]
         rest, has_tails = [], True
     return joined(sums + rest), has_tails

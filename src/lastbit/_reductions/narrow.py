@@ -14,10 +14,12 @@ import numpy as np
 from jax import Array, lax
 
 from lastbit._formats import FLOAT32, FLOAT64, bits_dtype, is_complex, is_inexact, precision
-from lastbit._formats.bits import widen_small
+from lastbit._formats.bits import is_below, widen_small
 from lastbit._reductions.over import Over
+from lastbit._reductions.pieces import two_sums
+from lastbit._reductions.windows import highest
 from lastbit._words import Format, Words
-from lastbit._words.error_free import from_bits, ordered_sum, power_of_two, to_bits
+from lastbit._words.error_free import exponent, from_bits, ordered_sum, power_of_two, to_bits
 from lastbit._words.subnormals import to_float64
 
 Map = Callable[..., Array]  # linear in each of its one or two float64 arguments
@@ -67,6 +69,34 @@ def exactly(
     return _rounded(lax.select(lax.is_finite(rough), value, rough), dtype, to_odd)
 
 
+def in_two_slices(
+    total: Callable[[Callable[[Array], Array]], Array],
+    terms: Sequence[Array],
+    count: int,
+    over: Over,
+    dtype: np.dtype,
+) -> tuple[Array, Array]:
+    """A rounded sum that needs no copy of its terms, and whether two slices held all their bits.
+
+    `total(values)` adds `values(x)` for each `x` of the `terms`, up to `count` for an output.
+    """
+    bits = 53 - count.bit_length()
+    tops = (over.everything(x.ndim).max(exponent(x.astype(FLOAT32))) for x in terms)
+    place = highest(tops) + 1 - bits
+
+    def units(x: Array) -> Array:
+        return x.astype(FLOAT64) * power_of_two(-place, FLOAT64)
+
+    def lower(x: Array) -> Array:
+        rest = (units(x) - _nearest(units(x))) * 2.0**bits
+        is_flushed = is_below(widen_small(x), np.finfo(FLOAT32).tiny)
+        return jnp.where((_nearest(rest) != rest) | is_flushed, np.nan, rest)
+
+    high, low = two_sums(total, lambda x: _nearest(units(x)), lower)
+    value = _sum_to_odd(high, low * 2.0**-bits) * power_of_two(place, FLOAT64)
+    return _rounded(value, dtype, to_odd=False), jnp.isfinite(low).all()
+
+
 def _in_ulps(x: Array, dtype: np.dtype) -> tuple[Array, Array]:
     """|x| in units of its last place in `dtype`, and the exponent field of its binade there."""
     info, size = jnp.finfo(dtype), lax.abs(x)
@@ -79,7 +109,9 @@ def _is_in_doubt(rough: Array, squared_error: Array, dtype: np.dtype) -> Array:
     units, field = _in_ulps(rough, dtype)
     # Just below a power of two the floats are twice as close, and a zero has a sign.
     room = jnp.minimum(jnp.abs(units - jnp.floor(units) - 0.5), jnp.minimum(units, 0.25))
-    return squared_error > jnp.square(room * from_bits((field - jnp.finfo(dtype).nmant) << 52, FLOAT64))
+    return squared_error > jnp.square(
+        room * from_bits((field - jnp.finfo(dtype).nmant) << 52, FLOAT64)
+    )
 
 
 def _rounded(x: Array, dtype: np.dtype, to_odd: bool) -> Array:

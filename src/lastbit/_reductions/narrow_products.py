@@ -26,7 +26,9 @@ def free_axes(x: Any, *others: Sequence[int]) -> list[int]:
 
 
 @functools.lru_cache
-def _product(numbers: Any, over: Over, dtype: np.dtype, to_odd: bool) -> Callable[[Array, Array], Array]:
+def _product(
+    numbers: Any, over: Over, dtype: np.dtype, to_odd: bool
+) -> Callable[[Array, Array], Array]:
     (a_summed, b_summed), (a_batch, b_batch) = numbers
 
     def multiply(a: Array, b: Array) -> Array:

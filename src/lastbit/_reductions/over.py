@@ -56,6 +56,14 @@ class Over:
     def across(self, x: Array, collective: Callable[..., Array] = lax.psum) -> Array:
         return collective(x, self.names, axis_index_groups=self.groups) if self.names else x
 
+    def before(self, x: Array, reverse: bool) -> Array:
+        """The sum of `x` over the earlier places of the mapped axes, or the later ones."""
+        if not self.names:
+            return jnp.zeros_like(x)
+        every = lax.all_gather(x, self.names)
+        ranks, own = lax.broadcasted_iota(np.int32, every.shape, 0), lax.axis_index(self.names)
+        return lax.reduce_sum(jnp.where(ranks > own if reverse else ranks < own, every, 0), (0,))
+
     def sum(self, x: Array) -> Array:
         """For values whose sum is the same in any order."""
         return self.across(self._in_two_steps(lax.reduce_sum, x, 0))

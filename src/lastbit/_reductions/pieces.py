@@ -12,7 +12,7 @@ from jax import Array, lax
 from lastbit._words.error_free import from_bits
 from lastbit._words.loops import movable
 
-_CHUNK = 1 << 16  # elements whose scratch stays in cache
+_CHUNK = 1 << 14  # elements whose scratch stays in cache
 _OUTPUT_BYTES = 800  # of scratch for an output, at most
 _LEAST_SLAB = 1 << 12  # outputs
 
@@ -79,6 +79,22 @@ def in_chunks(
 
     state = lax.fori_loop(0, length // size, lambda i, s: piece(s, i * size, size), initial)
     return piece(state, length - length % size, length % size) if length % size else state
+
+
+def two_sums(
+    total: Callable[[Callable[[Array], Array]], Array], *values: Callable[[Array], Array]
+) -> tuple[Array, Array]:
+    """`total` of each of two kinds of float64 values, where that is a scatter.
+
+    A CPU scatters a complex number about as fast as a real one. A GPU has no atomic addition
+    of that width.
+    """
+
+    def as_one() -> tuple[Array, Array]:
+        both = total(lambda x: lax.complex(values[0](x), values[1](x)))
+        return both.real, both.imag
+
+    return lax.platform_dependent(cpu=as_one, default=lambda: (total(values[0]), total(values[1])))
 
 
 def slab_length(length: int, outputs: int, inputs: Any, blocks: int = 1) -> int:

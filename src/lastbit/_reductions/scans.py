@@ -28,29 +28,34 @@ from lastbit._words.error_free import from_bits
 from lastbit._words.loops import movable
 
 
-def running_total(x: Words, axis: int, reverse: bool, devices: int, format: Format) -> Words:
-    """Every prefix's sum. Only the totals of whole blocks cross devices."""
+def running_total(x: Words, axis: int, reverse: bool, over: Over, format: Format) -> Words:
+    """Every prefix's sum, which goes on `over` mapped axes. Only blocks' totals cross devices."""
+    is_local = over.devices == 1 and not over.names
 
     def whole(x: Words) -> Words:
         def real_sum(format: Format, x: Words) -> Words:
             length = x.shape[axis]
             size = slab_length(length, math.prod(x.shape), x)
-            if devices == 1 and size < length:
+            if is_local and size < length:
                 return _with_carries(x, axis, reverse, size, format)
-            return finish(summation(_prefixes(x.parts, axis, reverse, devices)), format)
+            return finish(summation(_prefixes(x.parts, axis, reverse, over)), format)
 
         return by_parts(real_sum, format, x)
 
     # Cut another axis if a carry for each of its places would be large.
     other = max(range(len(x.shape)), key=lambda i: x.shape[i] * (i != axis))
-    if other == axis or (devices == 1 and x.shape[axis] >= 4096):
+    if other == axis or (is_local and x.shape[axis] >= 4096):
         return whole(x)
-    return in_slabs(whole, [x], [other], x.shape, other, devices)
+    return in_slabs(whole, [x], [other], x.shape, other, over.devices)
 
 
-def _prefixes(words: Sequence[Array], axis: int, reverse: bool, devices: int) -> Addends:
+def _prefixes(words: Sequence[Array], axis: int, reverse: bool, over: Over) -> Addends:
     def combine(values: Any, *words: Array) -> Array:
-        blocks = in_blocks(values(*words), axis, devices)
+        terms = values(*words)
+        return local(terms) + over.before(terms.sum(axis, keepdims=True), reverse)
+
+    def local(terms: Array) -> Array:
+        blocks = in_blocks(terms, axis, over.devices)
         within = lax.cumsum(blocks, axis + 1, reverse)
         if blocks.shape[axis] == 1:
             return from_blocks(within, axis)
@@ -62,7 +67,7 @@ def _prefixes(words: Sequence[Array], axis: int, reverse: bool, devices: int) ->
         before = jnp.where(earlier, jnp.expand_dims(totals, axis + 1), 0).sum(axis)
         return from_blocks(within + jnp.expand_dims(before, axis + 1), axis)
 
-    return Addends(words, Over(devices=devices), combine=combine, most=words[0].shape[axis])
+    return Addends(words, over, combine=combine, most=over.count(()) * words[0].shape[axis])
 
 
 def _with_carries(x: Words, axis: int, reverse: bool, size: int, format: Format) -> Words:
@@ -98,7 +103,7 @@ def _with_carries(x: Words, axis: int, reverse: bool, size: int, format: Format)
             for word in slice_in_blocks(x.parts, start, size, axis)
         ]
         before = Addends([digits], over, carried, total, windows), Addends([outline], Over())
-        part = finish(summation(_prefixes(words, axis, reverse, 1), *before), format)
+        part = finish(summation(_prefixes(words, axis, reverse, Over()), *before), format)
         own = Addends(words, over)
 
         def add(window: Array, digits: Array) -> Array:

@@ -16,7 +16,7 @@ from lastbit._reductions import narrow
 from lastbit._reductions.elements import Elements
 from lastbit._reductions.estimate import quickly
 from lastbit._reductions.leading import Leading
-from lastbit._reductions.over import Over
+from lastbit._reductions.over import LARGE, Over
 from lastbit._reductions.pieces import in_chunks, in_slabs
 from lastbit._reductions.results import Summation, by_parts, finish, summation
 from lastbit._reductions.terms import Term, from_integers
@@ -115,12 +115,12 @@ def scattered_total(
     indices: Array,
     updates: Words,
     numbers: lax.ScatterDimensionNumbers,
-    devices: int,
+    over: Over,
     format: Format,
     **options: Any,
 ) -> Words:
-    """`lax.scatter_add`."""
-    over = Over(devices=devices)
+    """`lax.scatter_add`, which also adds `over` mapped axes."""
+    most = over.count(()) * math.prod(indices.shape[:-1])
     listed = [i for i in range(len(updates.shape)) if i not in numbers.update_window_dims]
     free = [i for i in range(len(listed)) if i not in numbers.scatter_indices_batching_dims]
 
@@ -132,13 +132,24 @@ def scattered_total(
             empty = jnp.zeros(target.shape, jax.eval_shape(values, *parts).dtype)
             arrays = [indices, *parts]
             if not free:
-                return add(empty, *arrays)
+                return over.across(add(empty, *arrays))
             axis = max(free, key=lambda i: indices.shape[i])
             axes = [axis] + [listed[axis]] * len(parts)
-            return in_chunks(add, empty, arrays, axes, devices)
+            return over.across(in_chunks(add, empty, arrays, axes, over.devices))
 
-        terms = Addends(updates.parts, over, combine=combine, most=math.prod(indices.shape[:-1]))
-        return finish(summation(terms, Addends(target.parts, over)), format)
+        def exactly() -> Words:
+            terms = Addends(updates.parts, over, combine=combine, most=most)
+            return finish(summation(terms, Addends(target.parts, over)), format)
+
+        def total(values: Callable[[Array], Array]) -> Array:
+            return combine(values, updates.head) + over.across(values(target.head))
+
+        count, heads = most + over.count(()), [target.head, updates.head]
+        if updates.head.size < LARGE or not narrow.applies([target, updates], count, over, format):
+            return exactly()
+        value, is_sure = narrow.in_two_slices(total, heads, count, over, format.dtype)
+        result: Words = lax.cond(is_sure, lambda: Words([value], 1), exactly)
+        return result
 
     def whole(target: Words, updates: Words) -> Words:
         return by_parts(real_sum, format, target, updates)
@@ -154,4 +165,4 @@ def scattered_total(
     if not features:
         return whole(target, updates)
     axes = max(features, key=lambda pair: target.shape[pair[0]])
-    return in_slabs(whole, [target, updates], axes, target.shape, axes[0], devices)
+    return in_slabs(whole, [target, updates], axes, target.shape, axes[0], over.devices)

@@ -16,8 +16,7 @@ from lastbit import _compat
 from lastbit._arithmetics.accumulating import EXACT, PAIRS, accumulator_name
 from lastbit._arithmetics.per_site import PerSite, Treatments
 from lastbit._arithmetics.pinning import needs_pinning
-from lastbit._arithmetics.rules.exact_sums import EXACT_SUMS
-from lastbit._arithmetics.statistic import statistic_p
+from lastbit._arithmetics.rules.exact_sums import EXACT_SUMS, OWN_SUMS
 from lastbit._arithmetics.treatments import (
     HELD_WIDE,
     KEEP,
@@ -40,7 +39,7 @@ from lastbit._text import printable
 from lastbit._transforms.number import keeping_tails
 from lastbit._transforms.staging import extend
 
-_SUMS = (frozenset(EXACT_SUMS) | HELD_WIDE | {"ragged_dot_general"}) - {statistic_p.name}
+_SUMS = (frozenset(EXACT_SUMS) | HELD_WIDE | {"ragged_dot_general"}) - OWN_SUMS
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """`lastbit.sum` and its kin: ordinary programs, run with a stated accumulator."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from jax import Array, lax
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from lastbit._arithmetics.accumulating import EXACT, PAIRS, accumulator_name
+from lastbit._arithmetics.across import Across
 from lastbit._arithmetics.per_site import PerSite, Treatments
 from lastbit._arithmetics.statistic import Statistic
 from lastbit._arithmetics.treatments import Treatment, adding_in, adds
@@ -93,8 +95,7 @@ def _statistic(
     if not is_inexact(dtype):
         if kind != "sum":
             raise TypeError(f"The dtype of a {kind} must be a float, not {dtype}.")
-        local = jnp.sum(x, axes, dtype, keepdims=keepdims, where=where)
-        return lax.psum(local, names) if names else local
+        return _added_over(names, jnp.sum(x, axes, dtype, keepdims=keepdims, where=where))
     is_spread = kind not in ("sum", "mean")
     if is_complex(x.dtype) and not is_complex(dtype) and cast_first and is_spread:
         raise ValueError(f"A complex array cannot be cast to {dtype}. Pass `accumulate` too.")
@@ -241,8 +242,24 @@ def norm(
     return _run(_norm, accumulate, x, ord=ord, is_wide=is_wide, **options)
 
 
-def _cumsum(x: Any, *, axis: int | None, dtype: Any, cast_first: bool = False) -> Array:
+def _mapped_cumsum(x: Array, axis: int | None, dtype: Any, names: Any) -> Array:
+    like = jax.eval_shape(lambda x: jnp.cumsum(x, axis, dtype), x)
+    axis = (axis or 0) % like.ndim
+    # The result differs along the mapped axes, even if `x` does not.
+    x = jnp.where(lax.axis_index(names) < 0, x, x)
+    blocks = x.reshape(
+        math.prod(like.shape[:axis]), like.shape[axis], math.prod(like.shape[axis + 1 :])
+    )
+    of = Across("cumsum", names, like.dtype)
+    is_rounded = is_inexact(like.dtype)
+    blocks = blocks if is_inexact(x.dtype) else blocks.astype(like.dtype)
+    return (of if is_rounded else of.plain)(blocks).reshape(like.shape)
+
+
+def _cumsum(x: Any, *, axis: int | None, dtype: Any, names: Any, cast_first: bool = False) -> Array:
     x = jnp.asarray(x)
+    if names:
+        return _mapped_cumsum(x.astype(dtype) if cast_first else x, axis, dtype, names)
     both_floats = dtype is not None and is_inexact(dtype) and is_inexact(x.dtype)
     if both_floats and not cast_first and precision(dtype) < precision(x.dtype):
         return jnp.cumsum(x, axis).astype(dtype)
@@ -250,18 +267,40 @@ def _cumsum(x: Any, *, axis: int | None, dtype: Any, cast_first: bool = False) -
 
 
 def cumsum(
-    a: Any, axis: int | None = None, dtype: Any = None, out: None = None, *, accumulate: Any = None
+    a: Any,
+    axis: int | None = None,
+    dtype: Any = None,
+    out: None = None,
+    *,
+    accumulate: Any = None,
+    axis_name: Any = None,
 ) -> Array:
     """Each prefix's exact sum, rounded.
 
     The arguments are those of `jax.numpy.cumsum`, with the meanings that `lastbit.sum` gives them.
+    With `axis_name`, each device's sums go on from those of the devices before it.
     """
     _no_out(out)
-    return _run(_cumsum, accumulate, a, axis=axis, dtype=dtype)
+    return _run(_cumsum, accumulate, a, axis=axis, dtype=dtype, names=_names(axis_name))
 
 
-def _dot(a: Any, b: Any, **options: Any) -> Array:
-    return jnp.dot(a, b, **options)
+def _dot(a: Any, b: Any, *, names: Any, **options: Any) -> Array:
+    like = jnp.dot(a, b, **options)
+    if not (names and is_inexact(like.dtype)):
+        return _added_over(names, like)
+    a, b = (jnp.asarray(x, jnp.result_type(a, b)) for x in (a, b))
+    if not is_inexact(a.dtype):
+        a, b = a.astype(like.dtype), b.astype(like.dtype)
+    if not (a.ndim and b.ndim):
+        a, b = a.reshape(-1, 1), b.reshape(1, -1)
+    b = jnp.moveaxis(b, max(b.ndim - 2, 0), 0)
+    rows, columns = math.prod(a.shape[:-1]), math.prod(b.shape[1:])
+    of = Across("dot", names, like.dtype, precision=options["precision"])
+    return of(a.reshape(1, rows, len(b)), b.reshape(1, len(b), columns)).reshape(like.shape)
+
+
+def _added_over(names: Any, x: Array) -> Array:
+    return lax.psum(x, names) if names else x
 
 
 def dot(
@@ -272,17 +311,26 @@ def dot(
     preferred_element_type: Any = None,
     out_sharding: Any = None,
     accumulate: Any = None,
+    axis_name: Any = None,
 ) -> Array:
     """`jax.numpy.dot`, with each element the exact sum of exact products, rounded once.
 
-    `accumulate` is as in `lastbit.sum`. `precision` matters only where that is a dtype.
+    `accumulate` and `axis_name` are as in `lastbit.sum`. `precision` matters only where the
+    accumulator is a dtype.
     """
     options = {"preferred_element_type": preferred_element_type, "out_sharding": out_sharding}
-    return _run(_dot, accumulate, a, b, precision=precision, **options)
+    return _run(_dot, accumulate, a, b, precision=precision, names=_names(axis_name), **options)
 
 
-def _segment_sum(data: Any, segment_ids: Any, **options: Any) -> Array:
-    return jax.ops.segment_sum(data, segment_ids, **options)
+def _segment_sum(data: Any, segment_ids: Any, *, names: Any, **options: Any) -> Array:
+    data, ids = jnp.asarray(data), jnp.asarray(segment_ids)
+    local = jax.ops.segment_sum(data, ids, **options)
+    if not (names and is_inexact(data.dtype)):
+        return _added_over(names, local)
+    mode = lax.GatherScatterMode.from_any(options["mode"] or "drop")
+    of = Across("segment_sum", names, data.dtype, segments=len(local), mode=mode)
+    rows = data.reshape(1, len(data), math.prod(data.shape[1:]))
+    return of(rows, jnp.broadcast_to(ids, len(data)).reshape(1, len(data), 1)).reshape(local.shape)
 
 
 def segment_sum(
@@ -296,10 +344,12 @@ def segment_sum(
     out_sharding: Any = None,
     *,
     accumulate: Any = None,
+    axis_name: Any = None,
 ) -> Array:
     """`jax.ops.segment_sum`, with each segment's exact sum rounded once.
 
-    `accumulate` is as in `lastbit.sum`. It takes the place of `bucket_size`, which is ignored.
+    `accumulate` and `axis_name` are as in `lastbit.sum`. The accumulator takes the place of
+    `bucket_size`, which is ignored.
     """
     count: Any = num_segments
     if count is None:
@@ -310,6 +360,7 @@ def segment_sum(
     options = {"indices_are_sorted": indices_are_sorted, "unique_indices": unique_indices}
     options |= {"mode": mode} | ({} if out_sharding is None else {"out_sharding": out_sharding})
     count = operator.index(count)
+    options["names"] = _names(axis_name)
     return _run(_segment_sum, accumulate, data, segment_ids, num_segments=count, **options)
 
 

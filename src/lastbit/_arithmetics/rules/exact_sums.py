@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from lastbit._arithmetics.across import PRODUCT, SEGMENTS, Across, across_p
 from lastbit._arithmetics.statistic import Statistic, statistic_p
 from lastbit._formats import FLOAT32
 from lastbit._hardware import contractions
@@ -53,7 +54,7 @@ def _window_sum(call: Call) -> Sequence[Value]:
 def _cumsum(call: Call) -> Sequence[Value]:
     axis, reverse = call.params["axis"], call.params["reverse"]
     return [
-        scans.running_total(call.operands[0], axis, reverse, call.run.devices, *call.out_formats)
+        scans.running_total(call.operands[0], axis, reverse, _over(call, ()), *call.out_formats)
     ]
 
 
@@ -62,9 +63,8 @@ def _scatter(call: Call) -> Sequence[Value]:
     options = {name: params[name] for name in ("indices_are_sorted", "unique_indices", "mode")}
     signed = -updates if call.site.name == "scatter-sub" else updates
     numbers, format = params["dimension_numbers"], call.out_formats[0]
-    return [
-        sums.scattered_total(target, indices, signed, numbers, call.run.devices, format, **options)
-    ]
+    over = _over(call, ())
+    return [sums.scattered_total(target, indices, signed, numbers, over, format, **options)]
 
 
 def _factors(call: Call) -> list[Words]:
@@ -119,6 +119,18 @@ def _statistic(call: Call) -> Sequence[Value]:
     return [over.in_slabs(statistic, x.shape, x, mask, centre)]
 
 
+def _across(call: Call) -> Sequence[Value]:
+    of: Across = call.params["of"]
+    x, over, (format,) = call.operands[0], _over(call, of.names), call.out_formats
+    if of.kind == "dot":
+        return [products.contracted(x, call.operands[1], PRODUCT, over, format)]
+    if of.kind == "cumsum":
+        return [scans.running_total(x, 1, of.reverse, over, format)]
+    zeros = Words([jnp.zeros(call.site.out_avals[0].shape, x.dtype)], x.count)
+    return [sums.scattered_total(zeros, call.operands[1], x, SEGMENTS, over, format, mode=of.mode)]
+
+
+OWN_SUMS = frozenset({statistic_p.name, across_p.name})  # which state their own accumulator
 EXACT_SUMS: dict[str, Callable[[Call], Sequence[Value]]] = {
     "reduce_sum": _sum,
     "psum": _sum,
@@ -131,6 +143,7 @@ EXACT_SUMS: dict[str, Callable[[Call], Sequence[Value]]] = {
     "dot_general": _dot,
     "conv_general_dilated": _convolution,
     statistic_p.name: _statistic,
+    across_p.name: _across,
 }
 
 
@@ -140,4 +153,4 @@ def stated_exact_rule(call: Call) -> Rule | None:
         return None
     outer = (s.params["arithmetic"] for s in call.site.transforms())
     is_exact = any(isinstance(each, Mixed) and each.is_exact(call.site) for each in outer)
-    return EXACT_SUMS[call.site.name] if is_exact or call.site.name == statistic_p.name else None
+    return EXACT_SUMS[call.site.name] if is_exact or call.site.name in OWN_SUMS else None

@@ -19,7 +19,15 @@ from lastbit._words.container import Words
 from lastbit._words.elementary import finite, tables
 from lastbit._words.elementary.finite import add, add_smaller, multiply, number
 from lastbit._words.elementary.tables import LN2, LN2_FOR_LOG, LOG_FIRST, LOG_STEPS
-from lastbit._words.error_free import from_bits, ordered_sum, power_of_two, product, split, to_bits, two_sum
+from lastbit._words.error_free import (
+    from_bits,
+    ordered_sum,
+    power_of_two,
+    product,
+    split,
+    to_bits,
+    two_sum,
+)
 from lastbit._words.fusion import kernel
 
 _RADIUS = 0.71 / LOG_STEPS
