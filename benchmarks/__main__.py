@@ -8,8 +8,8 @@ import platform
 import jax
 
 NAMES = """
-arithmetic audit compare elementary emulate linalg models policy reductions rewrite scaling tuning
-watch
+arithmetic audit compare elementary emulate invariance linalg models policy reductions rewrite
+scaling tuning watch
 """.split()
 
 parser = argparse.ArgumentParser(description=__doc__)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import lastbit as lb
-from benchmarks.timing import header, milliseconds, race, row
+from benchmarks.timing import header, milliseconds, peak_flops, race, row
 
 
 def by_lu(a: Any, b: Any) -> Any:
@@ -22,9 +22,10 @@ def arb_solve(a: Any, b: Any) -> Any:
     return a.solve(b, algorithm="approx")
 
 
+PRODUCTS = 10  # of three slices of each factor: six are exact, and four are rounded
 # Our function, Arb's, the second operand's shape, and the speed-ups that are floor and goal.
 WORK = {
-    "matrix product, n = 512": (jnp.matmul, lambda a, b: a * b, (512, 512), 2, 6),
+    "matrix product, n = 512": (jnp.matmul, lambda a, b: a * b, (512, 512), 5, 10),
     "linear solve, n = 256": (jnp.linalg.solve, arb_solve, (256, 1), 2, 10),
     "linear solve by LU in pairs, n = 256": (by_lu, arb_solve, (256, 1), "-", "-"),
 }
@@ -50,3 +51,5 @@ def main() -> None:
         assert difference < 1e-25, "the two must compute the same thing"
         mine, peer = race(functools.partial(extended, *ours), functools.partial(peer_fun, *theirs))
         row(name, milliseconds(mine), milliseconds(peer), f"{peer / mine:.1f}", floor, goal)
+    limit = milliseconds(PRODUCTS * 2 * 512**3 / peak_flops())
+    print(f"\nThe {PRODUCTS} float64 products in a product of pairs take {limit} at the peak.")

@@ -1,8 +1,10 @@
 """Timing and tables."""
 
+import functools
 import statistics
 import time
 from collections.abc import Callable
+from typing import Any
 
 import jax
 
@@ -27,6 +29,40 @@ def race(*runs: Callable[[], object], rounds: int = 5, budget: float = 0.1) -> l
         for _ in range(rounds)
     ]
     return [min(column) for column in zip(*medians, strict=True)]
+
+
+def in_place(fun: Callable[..., Any], *operands: Any, **options: Any) -> Callable[[], Any]:
+    """A run that writes over its last result, as a C++ loop does. `options` are the compiler's.
+
+    A new result would cost page faults in some runs and not in others, as the allocator chooses.
+    """
+    results = [jax.jit(fun)(*operands)]
+    compiled = jax.jit(
+        lambda _, *xs: fun(*xs), donate_argnums=0, keep_unused=True, compiler_options=options
+    )
+
+    def run() -> Any:
+        results[0] = compiled(results[0], *operands)
+        return results[0]
+
+    return run
+
+
+def copy_of(*operands: Any) -> Callable[[], Any]:
+    """A run that only reads the operands' bytes, and writes as many as the first has."""
+
+    def added(*leaves: Any) -> list[Any]:
+        return [-sum(same[1:], same[0]) for same in zip(*leaves, strict=True)]
+
+    return in_place(added, *map(jax.tree.leaves, operands))
+
+
+@functools.cache
+def peak_flops() -> float:
+    """Floating-point operations a second, in a large float64 matrix product."""
+    with jax.enable_x64(True):
+        x = jax.numpy.ones((1024, 1024))
+        return 2 * len(x) ** 3 / race(lambda: x @ x)[0]
 
 
 def header(*cells: str) -> None:

@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import lastbit as lb
+from lastbit._reductions import narrow
 from oracle import any_floats, exact, nearest, same_floats
 
 SLOW = pytest.mark.slow
@@ -37,6 +38,12 @@ WIDE = [
 def dtype(request):
     with jax.enable_x64(request.param in ("float64", "complex128")):
         yield jnp.dtype(request.param)
+
+
+@pytest.fixture
+def lean(monkeypatch):
+    """Gives short arrays the way of long ones, whose exact sums would be slow to check."""
+    monkeypatch.setattr(narrow, "SMALL", 1000)
 
 
 def each(dtypes):
@@ -106,7 +113,7 @@ def integer_sum(x):
 
 
 @each(DTYPES[:3] + [pytest.param("float16", marks=SLOW), pytest.param("float8_e5m2", marks=SLOW)])
-def test_long_sums_are_exact_whether_or_not_one_pass_is_enough(dtype):
+def test_long_sums_are_exact_whether_or_not_one_pass_is_enough(dtype, lean):
     rng, n, info = np.random.default_rng(1), 70_003, jnp.finfo(dtype)
     ordinary, wild = rng.standard_normal(n).astype(dtype), any_floats(rng, n, dtype)
     tie = np.zeros(n, dtype)
@@ -118,6 +125,14 @@ def test_long_sums_are_exact_whether_or_not_one_pass_is_enough(dtype):
     cases.append((ordinary.astype(float) * 2.0 ** rng.integers(-12, 4, n)).astype(dtype))
     for x in cases:
         same_floats(lb.sum(x), nearest(integer_sum(x)[0], dtype))
+    # Sums of groups that cancel to below the normal range.
+    close = np.resize(
+        np.array(
+            [float(info.tiny) * (4 + 4 * float(info.eps))] * 24 + [-4 * float(info.tiny)] * 24
+        ).repeat(1408),
+        n,
+    )
+    same_floats(lb.sum(close.astype(dtype)), nearest(integer_sum(close)[0], dtype))
     for special in (np.inf, np.nan):
         assert repr(float(lb.sum(jnp.asarray(ordinary).at[9].set(special)))) == repr(special)
 
@@ -159,7 +174,7 @@ def test_dot_products_are_correctly_rounded(dtype):
 
 @pytest.mark.slow
 @each(["bfloat16", "float32", "float64"])
-def test_long_products_and_variances_are_exact_whether_or_not_one_pass_is_enough(dtype):
+def test_long_products_and_variances_are_exact_whether_or_not_one_pass_is_enough(dtype, lean):
     rng, n, info = np.random.default_rng(9), 17_003, jnp.finfo(dtype)
     a, b = rng.standard_normal((2, n)).astype(dtype)
     a[-1] = 0
@@ -226,6 +241,63 @@ def test_long_segments_do_not_drift():
     expected = nearest(np.stack([integer_sum(x[i::2].T) for i in range(2)]), np.float32)
     same_floats(lb.segment_sum(x, ids), expected)
     assert np.any(jax.ops.segment_sum(x, ids) != expected)
+
+
+@each(["float32", pytest.param("bfloat16", marks=SLOW)])
+def test_many_terms_in_segments_whether_or_not_two_slices_hold_them(dtype):
+    rng, info = np.random.default_rng(12), jnp.finfo(dtype)
+    ordinary, ids = rng.standard_normal(20_000).astype(dtype), np.arange(20_000) % 4
+    tie = np.zeros_like(ordinary)
+    tie[[0, 4]] = 1, float(info.eps) / 2
+    cases = [ordinary, any_floats(rng, 20_000, dtype), tie, np.zeros_like(tie)]
+    cases += [
+        np.where(np.arange(20_000) == 8, dtype.type(x), tie)
+        for x in (2.0**-60, 2.0**-100, info.smallest_subnormal)
+    ]
+    for x in cases:
+        same_floats(lb.segment_sum(x, ids, 4), nearest(integer_sum(x.reshape(-1, 4).T), dtype))
+    tie[[1, 2]] = -np.inf, np.nan
+    same_floats(lb.segment_sum(tie, ids, 4).astype(float), [1, -np.inf, np.nan, 0])
+
+
+@each(["bfloat16", pytest.param("float16", marks=SLOW), pytest.param("float32", marks=SLOW)])
+def test_a_large_product_is_exact_whether_or_not_float64_settles_it(dtype):
+    """Each matrix has one doubtful entry at most, which no other can cover for."""
+    rng, info = np.random.default_rng(13), jnp.finfo(dtype)
+    eps, least, top = float(info.eps), float(info.smallest_subnormal), float(info.max)
+    b = rng.uniform(1, 2, (8, 5000)).astype(dtype)
+    b[:, 0] = 1, 1, least, top, top, 0, 0, 0
+    rows = [
+        rng.standard_normal(8),
+        [1, eps / 2, 0, 0, 0, 1, 1, 1],
+        [1, eps / 2, least, 0, 0, 1, 1, 1],
+        [1 + eps, eps / 2, -least, 0, 0, 1, 1, 1],
+        [2, -eps / 2, -least, 0, 0, 1, 1, 1],
+        [eps, 0, 0, 64, -64, 1, 1, 1],
+        [1, -1, -least, 0, 0, 1, 1, 1],
+        [0, 0, 3, 0, 0, 1, 1, 1],
+        [1, 0, 0, 2, 0, 1, 1, 1],
+        [0] * 8,
+    ]
+    for row in rows:
+        a = np.array([row, [0] * 8]).astype(dtype)
+        same_floats(lb.dot(a, b)[:, :40], nearest(exact(a) @ exact(b[:, :40]), dtype))
+    a[0, 0], a[1, 5] = -np.inf, np.inf
+    same_floats(lb.dot(a, b)[:, :2].astype(float), [[-np.inf, -np.inf], [np.nan, np.inf]])
+
+
+@SLOW
+@pytest.mark.parametrize("spec", ["mk,nk->mn", "nk,mk->nm", "bmk,bkn->bnm"])
+def test_a_product_in_slabs_has_each_entry_in_its_place(spec):
+    rng, sizes = np.random.default_rng(14), {"b": 2, "m": 3, "k": 50, "n": 70_001}
+    shapes = ([sizes[axis] for axis in axes] for axes in spec.partition("->")[0].split(","))
+    a, b = (rng.integers(-99, 99, shape).astype(np.float32) for shape in shapes)
+
+    def product(a, b):
+        return jnp.einsum(spec, a.T, b.T)
+
+    policy = lb.Policy(accumulate="exact")
+    same_floats(lb.with_policy(product, policy)(a.T, b.T), np.einsum(spec, a, b))
 
 
 def within_an_ulp(actual, expected):
@@ -296,7 +368,7 @@ def test_other_norms_keep_subnormals_and_have_gradients(ord, ndim):
 
 @pytest.mark.slow
 @each(["bfloat16", "float32", "float64"])
-def test_one_subnormal_counts_wherever_it_stands(dtype):
+def test_one_subnormal_counts_wherever_it_stands(dtype, lean):
     n, info = 20_001, jnp.finfo(dtype)
     least, big = float(info.smallest_subnormal), 2.0 ** (info.maxexp - 1)
     for place in (2, 9_000, n - 10, n - 1):

@@ -18,7 +18,10 @@ IDS[[1, 22]] = 0
 
 
 def sums(x, ids, **options):
-    products = lb.dot(x.T, x[:, ::-1], **options), lb.dot(x[:, 0], x[:, 0] * 0 + 1, **options)
+    products = (
+        lb.dot(x.T, x[:, ::-1], **options),
+        lb.dot(x[:, 0], jnp.ones_like(x[:, 0]), **options),
+    )
     return *products, lb.segment_sum(x, ids, 3, **options), lb.cumsum(x, 0, **options)
 
 
@@ -63,13 +66,13 @@ def test_they_round_once_on_any_devices(dtype, way):
 @pytest.mark.slow
 @pytest.mark.parametrize("way", ["4", "vmap"])
 def test_their_derivatives_and_batches_are_those_of_jax(way):
-    x = RNG.integers(-9, 9, X.shape).astype(np.float32)
+    x = jnp.float32(RNG.integers(-9, 9, X.shape))
 
     def transformed(fun):
         def loss(x):
             return sum((y * y).sum() for y in fun(x, IDS))
 
-        batch = jax.vmap(fun, (2, None))(np.stack([x, 2 * x], 2), IDS)
+        batch = jax.vmap(fun, (2, None))(jnp.stack([x, 2 * x], 2), IDS)
         return jax.grad(loss)(x), jax.jvp(lambda x: fun(x, IDS), (x,), (x[::-1],)), batch
 
     ours, theirs = (jax.jit(lambda f=f: transformed(f))() for f in (WAYS[way], plain_sums))

@@ -140,6 +140,54 @@ def test_special_values_are_those_of_plain_jax(dtype, words):
             same_floats(result, expected)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"], indirect=True)
+def test_special_values_pass_through_a_chain(dtype):
+    largest = 1.5 * 2.0 ** (jnp.finfo(dtype).maxexp - 1)
+    values = [0.0, -0.0, 1.0, -1.0, np.inf, -np.inf, np.nan, largest, -largest]
+    x, y, z = np.array(list(itertools.product(values, repeat=3))).astype(dtype).T
+
+    def fun(x, y, z):
+        return (x * y + z) * z, -(x * y) * z, (x + y) * z, 1 / ((x + x) * y + z * z)
+
+    full = [lb.DoubleDouble.from_pair(v, np.zeros_like(v)) for v in (x, y, z)]
+    with np.errstate(all="ignore"):
+        for result, expected in zip(extended(fun)(*full), fun(x, y, z), strict=True):
+            usable = ~(abs(expected) < jnp.finfo(dtype).tiny) | (expected == 0)
+            same_floats(result.hi[usable], expected[usable])
+            assert not np.any(result.lo[~np.isfinite(expected)])
+
+
+def test_an_overflow_that_the_tails_cause_stays_infinite():
+    top, quarter = np.finfo(np.float32).max, np.float32(2.0**102)
+    x, y = (
+        lb.DoubleDouble.from_pair(head, tail)
+        for head, tail in ((top, quarter * 1.5), (quarter, np.float32(1)))
+    )
+    assert extended(lambda x, y: (x + y) * 0.3)(x, y).hi == np.inf
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"], indirect=True)
+def test_a_sum_after_a_product_keeps_its_bound_at_the_ends_of_a_binade(dtype):
+    rng, eps = np.random.default_rng(9), float(jnp.finfo(dtype).eps)
+    x = random_numbers(rng, 2000, dtype, exponents=(0, 1))
+    near = [
+        rng.choice([-2, -1.5, -1, 0.5, 1, 1.5, 2], 2000) * (1 + eps * rng.integers(-4, 5, 2000))
+        for _ in "ab"
+    ]
+    y, z = lb.DoubleDouble(near[0].astype(dtype)) / x, near[1].astype(dtype)
+    product, total = extended(lambda x, y, z: (p := x * y, p + z))(x, y, z)
+    assert error(total, exact(product) + exact(z)) <= 2
+
+
+@pytest.mark.slow_except("float32-2")
+@widths
+def test_a_power_of_two_scales_exactly_and_cheaply(dtype, words):
+    x = random_numbers(np.random.default_rng(10), 100, dtype, words, (9, 11))
+    fun = extended(lambda x: -4 * x / 2, words)
+    assert list(exact(fun(x))) == list(-2 * exact(x))
+    assert dtype.itemsize == 2 or "stablehlo.divide" not in fun.lower(x).as_text()
+
+
 @pytest.mark.slow_except("float64-2", "float16-2")
 @widths
 def test_the_largest_float_does_not_overflow_on_the_way(dtype, words):

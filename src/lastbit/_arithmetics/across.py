@@ -47,15 +47,15 @@ class Across:
     def __call__(self, *operands: Array) -> Array:
         return across_p.bind(*operands, of=self)
 
-    def plain(self, x: Array, *others: Array) -> Array:
+    def plain(self, x: Array, other: Any = None) -> Array:
         """In ordinary primitives."""
         over = Over(names=self.names)
         if self.kind == "dot":
-            return over.across(lax.dot_general(x, *others, PRODUCT, self.precision, self.dtype))
+            return over.across(lax.dot_general(x, other, PRODUCT, self.precision, self.dtype))
         x = x.astype(self.dtype)
         if self.kind == "segment_sum":
             zeros = jnp.zeros((x.shape[0], self.segments, x.shape[2]), x.dtype)
-            return over.across(lax.scatter_add(zeros, *others, x, SEGMENTS, mode=self.mode))
+            return over.across(lax.scatter_add(zeros, other, x, SEGMENTS, mode=self.mode))
         return lax.cumsum(x, 1, self.reverse) + over.before(x.sum(1, keepdims=True), self.reverse)
 
 

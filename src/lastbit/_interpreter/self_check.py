@@ -16,20 +16,22 @@ import numpy as np
 from lastbit import _compat
 from lastbit._interpreter.literals import exact_number
 from lastbit._interpreter.sites import sites_of
-from lastbit._words.error_free import product, rounded, two_product, two_sum
+from lastbit._words.error_free import product, rounded, term, two_product, two_sum
 
 _NEAR_ONE, _SMALL = 1 + 2.0**-12, 2.0**-30
 _EXPECTED = {
     "fuses a product that must be rounded": 0.0,
+    "fuses the product of an FMA with zero": 0.0,
     "loses the error of a product": 2.0**-24,
     "loses the error of a sum": _SMALL,
     "skips a rounding to bfloat16": 1.0,
 }
 
 
-def _roundings(near_one: Any, square: Any, small: Any) -> list[Any]:
+def _roundings(near_one: Any, other: Any, square: Any, small: Any) -> list[Any]:
     return [
         product(near_one, near_one) - square,
+        term(near_one, other) - square,
         two_product(near_one, near_one)[1],
         two_sum(jnp.ones_like(small), small)[1],
         rounded(near_one.astype(jnp.bfloat16)).astype(np.float32),
@@ -37,7 +39,7 @@ def _roundings(near_one: Any, square: Any, small: Any) -> list[Any]:
 
 
 def _compiler_faults(options: _compat.Options) -> Iterator[str]:
-    operands = [np.full(16, x, np.float32) for x in (_NEAR_ONE, 1 + 2.0**-11, _SMALL)]
+    operands = [np.full(16, x, np.float32) for x in (_NEAR_ONE, _NEAR_ONE, 1 + 2.0**-11, _SMALL)]
     results = jax.jit(_roundings, compiler_options=dict(options))(*operands)
     for (fault, expected), result in zip(_EXPECTED.items(), results, strict=True):
         if (np.asarray(result) != expected).any():

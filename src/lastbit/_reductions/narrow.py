@@ -89,7 +89,7 @@ def in_two_slices(
 
     def lower(x: Array) -> Array:
         rest = (units(x) - _nearest(units(x))) * 2.0**bits
-        is_flushed = is_below(widen_small(x), np.finfo(FLOAT32).tiny)
+        is_flushed = is_below(widen_small(x), 2.0**-126)
         return jnp.where((_nearest(rest) != rest) | is_flushed, np.nan, rest)
 
     high, low = two_sums(total, lambda x: _nearest(units(x)), lower)

@@ -131,6 +131,8 @@ def scattered_total(
 
             empty = jnp.zeros(target.shape, jax.eval_shape(values, *parts).dtype)
             arrays = [indices, *parts]
+            if over.devices > 1:  # XLA crashes if it traces indices out of a loop in a branch
+                arrays = lax.optimization_barrier(arrays)
             if not free:
                 return over.across(add(empty, *arrays))
             axis = max(free, key=lambda i: indices.shape[i])

@@ -1,7 +1,6 @@
 """`lastbit.sum` and its kin: ordinary programs, run with a stated accumulator."""
 
 import functools
-import math
 import operator
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -14,7 +13,6 @@ from jax import Array, lax
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from lastbit._arithmetics.accumulating import EXACT, PAIRS, accumulator_name
-from lastbit._arithmetics.across import Across
 from lastbit._arithmetics.per_site import PerSite, Treatments
 from lastbit._arithmetics.statistic import Statistic
 from lastbit._arithmetics.treatments import Treatment, adding_in, adds
@@ -22,6 +20,7 @@ from lastbit._formats import is_complex, is_inexact, precision, real_dtype
 from lastbit._formats.names import canonical
 from lastbit._interpreter.arithmetic import Arithmetic
 from lastbit._interpreter.sites import Site
+from lastbit._transforms import mapped_sums
 from lastbit._transforms.norms import general_norm
 from lastbit._transforms.number import keeping_tails
 from lastbit._transforms.staging import extend
@@ -242,24 +241,11 @@ def norm(
     return _run(_norm, accumulate, x, ord=ord, is_wide=is_wide, **options)
 
 
-def _mapped_cumsum(x: Array, axis: int | None, dtype: Any, names: Any) -> Array:
-    like = jax.eval_shape(lambda x: jnp.cumsum(x, axis, dtype), x)
-    axis = (axis or 0) % like.ndim
-    # The result differs along the mapped axes, even if `x` does not.
-    x = jnp.where(lax.axis_index(names) < 0, x, x)
-    blocks = x.reshape(
-        math.prod(like.shape[:axis]), like.shape[axis], math.prod(like.shape[axis + 1 :])
-    )
-    of = Across("cumsum", names, like.dtype)
-    is_rounded = is_inexact(like.dtype)
-    blocks = blocks if is_inexact(x.dtype) else blocks.astype(like.dtype)
-    return (of if is_rounded else of.plain)(blocks).reshape(like.shape)
-
-
 def _cumsum(x: Any, *, axis: int | None, dtype: Any, names: Any, cast_first: bool = False) -> Array:
     x = jnp.asarray(x)
     if names:
-        return _mapped_cumsum(x.astype(dtype) if cast_first else x, axis, dtype, names)
+        x = x.astype(dtype) if cast_first else x
+        return mapped_sums.cumsum(x, jnp.cumsum(x, axis, dtype), names, axis)
     both_floats = dtype is not None and is_inexact(dtype) and is_inexact(x.dtype)
     if both_floats and not cast_first and precision(dtype) < precision(x.dtype):
         return jnp.cumsum(x, axis).astype(dtype)
@@ -285,18 +271,10 @@ def cumsum(
 
 
 def _dot(a: Any, b: Any, *, names: Any, **options: Any) -> Array:
-    like = jnp.dot(a, b, **options)
-    if not (names and is_inexact(like.dtype)):
-        return _added_over(names, like)
-    a, b = (jnp.asarray(x, jnp.result_type(a, b)) for x in (a, b))
-    if not is_inexact(a.dtype):
-        a, b = a.astype(like.dtype), b.astype(like.dtype)
-    if not (a.ndim and b.ndim):
-        a, b = a.reshape(-1, 1), b.reshape(1, -1)
-    b = jnp.moveaxis(b, max(b.ndim - 2, 0), 0)
-    rows, columns = math.prod(a.shape[:-1]), math.prod(b.shape[1:])
-    of = Across("dot", names, like.dtype, precision=options["precision"])
-    return of(a.reshape(1, rows, len(b)), b.reshape(1, len(b), columns)).reshape(like.shape)
+    local = jnp.dot(a, b, **options)
+    if names and is_inexact(local.dtype):
+        return mapped_sums.dot(a, b, local, names, options["precision"])
+    return _added_over(names, local)
 
 
 def _added_over(names: Any, x: Array) -> Array:
@@ -325,12 +303,9 @@ def dot(
 def _segment_sum(data: Any, segment_ids: Any, *, names: Any, **options: Any) -> Array:
     data, ids = jnp.asarray(data), jnp.asarray(segment_ids)
     local = jax.ops.segment_sum(data, ids, **options)
-    if not (names and is_inexact(data.dtype)):
-        return _added_over(names, local)
-    mode = lax.GatherScatterMode.from_any(options["mode"] or "drop")
-    of = Across("segment_sum", names, data.dtype, segments=len(local), mode=mode)
-    rows = data.reshape(1, len(data), math.prod(data.shape[1:]))
-    return of(rows, jnp.broadcast_to(ids, len(data)).reshape(1, len(data), 1)).reshape(local.shape)
+    if names and is_inexact(local.dtype):
+        return mapped_sums.segment_sum(data, ids, local, names, options["mode"])
+    return _added_over(names, local)
 
 
 def segment_sum(
@@ -357,11 +332,10 @@ def segment_sum(
             count = jnp.max(jnp.asarray(segment_ids), initial=0) + bool(np.size(segment_ids))
     if isinstance(count, jax.core.Tracer):
         raise TypeError("Under a transformation, segment_sum needs a static num_segments.")
-    options = {"indices_are_sorted": indices_are_sorted, "unique_indices": unique_indices}
+    options: Any = {"indices_are_sorted": indices_are_sorted, "unique_indices": unique_indices}
     options |= {"mode": mode} | ({} if out_sharding is None else {"out_sharding": out_sharding})
-    count = operator.index(count)
-    options["names"] = _names(axis_name)
-    return _run(_segment_sum, accumulate, data, segment_ids, num_segments=count, **options)
+    options |= {"num_segments": operator.index(count)}
+    return _run(_segment_sum, accumulate, data, segment_ids, names=_names(axis_name), **options)
 
 
 def _psum(x: Any, *, names: Any, groups: Any) -> Array:

@@ -31,11 +31,9 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 _LARGEST_FUSION = 1500
 _NOT_WORTH_A_FENCE = 60
-_STORED_BY_XLA = frozenset(
-    f"stablehlo.{name}"
-    for name in "case while dot_general sort scatter reduce custom_call dynamic_update_slice".split()
-    + ["optimization_barrier"] * _compat.BARRIERS_END_FUSIONS
-)
+_STORED = "case while dot_general sort scatter reduce custom_call dynamic_update_slice".split()
+_STORED += ["optimization_barrier"] * _compat.BARRIERS_END_FUSIONS
+_STORED_BY_XLA = frozenset(f"stablehlo.{name}" for name in _STORED)
 _FREE = frozenset({"stablehlo.constant", "stablehlo.broadcast_in_dim"})
 
 

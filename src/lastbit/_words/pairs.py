@@ -7,7 +7,6 @@ bounds for basic building blocks of double-word arithmetic" (2017).
 from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from lastbit import _compat
@@ -47,7 +46,7 @@ def add(x: Link, y: Link) -> Results:
     else:
         tail, tail_error = two_sum(*tails)
         head, rest = ordered_sum(head, error + tail)
-        plain = jnp.where(jnp.abs(head) == np.inf, head, plain)  # the tails made it overflow
+        plain, _ = with_specials(plain, head, rest)  # the tails may have made it overflow
         unchecked = ordered_sum(head, rest + tail_error)
     return _checked(plain, unchecked)
 

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from lastbit import _compat
 from lastbit._formats import FLOAT64
 from lastbit._words import order
 from lastbit._words.arithmetic import scale, sqrt
@@ -21,10 +22,11 @@ from lastbit._words.elementary.finite import add, add_smaller, multiply, number
 from lastbit._words.elementary.tables import LN2, LN2_FOR_LOG, LOG_FIRST, LOG_STEPS
 from lastbit._words.error_free import (
     from_bits,
+    multiply_add,
     ordered_sum,
     power_of_two,
-    product,
     split,
+    term,
     to_bits,
     two_sum,
 )
@@ -54,10 +56,10 @@ def _terms(head: Array, tail: Words, weight: float = _RADIUS) -> Terms:
     steps = finite.nearest_integer(LOG_STEPS / m)
     c = steps * (1 / LOG_STEPS)
     high, low = split(m)
-    linear = (high * c - 1) + low * c
+    linear = (high * c - 1) + low * c if _compat.fma is None else multiply_add(m, c, -1)
     # 2**-e may be subnormal, so it is applied in two parts.
     first, second = power_of_two(-(e >> 1), FLOAT64), power_of_two((e >> 1) - e, FLOAT64)
-    tail = tail.map(lambda word: product(product(word, first), second))
+    tail = tail.map(lambda word: term(term(word, first), second))
     nudge = multiply(tail, Words([c], count))
     # Splitting a tail near underflow would lose bits that a power can magnify.
     nudge = finite.shared(order.where(c == 1, tail, nudge))
