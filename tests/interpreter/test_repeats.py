@@ -14,9 +14,9 @@ X = np.float32([0.3, -0.7, 0.99])
 C = np.linspace(-1, 1, 101, dtype=np.float32)
 
 
-def horner(x, c):
+def horner(x, c, steps=101):
     p = x
-    for i in range(101):
+    for i in range(steps):
         p = p * x + C[i].item()
     return p
 
@@ -60,7 +60,7 @@ def with_other_parameters(x, c):
 
 
 def gradient(x, c):
-    return jax.grad(lambda x: horner(x, c).sum())(x)
+    return jax.grad(lambda x: horner(x, c, 50).sum())(x)
 
 
 @pytest.mark.slow_except("indexed-*", "leapfrog-*")

@@ -66,6 +66,15 @@ def test_many_sharded_rows_stay_where_they_lie():
     assert all(result.sharding.spec[0] == "i" for result in results)
 
 
+def test_functions_and_products_gather_no_sharded_operand():
+    def fun(x):
+        return lb.doubledouble(jnp.exp)(x), lb.dot(x, np.ones((2, 3), np.float32))
+
+    rows = X.reshape(-1, 2) / 2.0**32
+    sharded = jax.device_put(rows, NamedSharding(mesh_of(4), P("i")))
+    jax.tree.map(same_floats, run_with_little_traffic(fun, sharded), fun(rows))
+
+
 @SLOW
 def test_pairs_are_added_where_they_lie():
     x = jax.device_put(X, NamedSharding(mesh_of(8), P("i")))

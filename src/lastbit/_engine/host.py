@@ -179,7 +179,9 @@ _ON_FLOATS = _ARITHMETIC | {
 _ON_SIGNED = _ARITHMETIC | {"shift_right_arithmetic": _always(np.right_shift)}
 _ON_COMPLEX = {name: _ARITHMETIC[name] for name in ("add", "add_any", "sub", "neg", "reduce_sum")}
 _ROUND_ONCE = frozenset({"add", "add_any", "mul", "neg", "square", "sub"})
-_FOR_THE_COMPILER = frozenset({"lastbit_fence", "lastbit_guard", "optimization_barrier"})
+_FOR_THE_COMPILER = frozenset(
+    {"lastbit_fence", "lastbit_guard", "lastbit_jointly", "optimization_barrier"}
+)
 _MOST_PRODUCTS = 1 << 17  # in a `dot_general`, which NumPy does in a plain loop
 
 

@@ -159,7 +159,9 @@ def group_sums(x: Elements, over: Over) -> tuple[Array, bool]:
         def grouped(add: Callable[..., Array], tree: Any) -> Array:
             return add([cut(tree, i * count, count) for i in range(size)])
 
-        sums = [apart(functools.partial(grouped, add), tree) for add in adders]
+        sums = [
+            apart(functools.partial(grouped, add), tree, devices=over.devices) for add in adders
+        ]
         left = length // blocks - size * count
         return sums, [cut(tree, size * count, left)] if left else []
 
@@ -168,8 +170,8 @@ def group_sums(x: Elements, over: Over) -> tuple[Array, bool]:
             pieces = [in_blocks(array, axis, blocks) for array in arrays]
             return from_blocks(jnp.concatenate(pieces, axis + 1), axis)
 
-        arrays = [*map(_whole, arrays)]
-        return apart(join, arrays) if arrays[1:] else arrays[0]  # fast only where nothing fuses
+        arrays = [*map(_whole, arrays)]  # joining them is fast only where nothing fuses
+        return apart(join, arrays, devices=over.devices) if arrays[1:] else arrays[0]
 
     dtypes = x.dtypes
     adders: list[Any] = [functools.partial(_of_words, i, x.compute) for i in range(len(dtypes))]

@@ -87,4 +87,5 @@ def narrow_product(
     if is_long or not narrow.applies([a, b], over.count(()) * length, over, format):
         return None
     factors, *axes = zip(*starmap(_as_stored, sides), strict=True)
-    return Words([apart(_product(tuple(axes), over, format.dtype, to_odd), *factors)], 1)
+    product = _product(tuple(axes), over, format.dtype, to_odd)
+    return Words([apart(product, *factors, devices=over.devices)], 1)

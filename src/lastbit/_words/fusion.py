@@ -105,19 +105,20 @@ def fence(tree: Any) -> Any:
 
 
 @functools.lru_cache
-def _shared(fun: Callable[..., Any]) -> Any:
+def _shared(fun: Callable[..., Any], is_late: bool) -> Any:
     def packed(*operands: Any) -> Any:
         return pack_results(fun(*unpack(operands)))
 
-    return jax.jit(packed, inline=_compat.INLINE_LATE)
+    return jax.jit(packed, inline=_compat.INLINE_LATE if is_late else False)
 
 
-def apart(fun: Callable[..., Any], *operands: Any) -> Any:
+def apart(fun: Callable[..., Any], *operands: Any, devices: int) -> Any:
     """`fun(*operands)`, fused with nothing around it. Unlike a fence, it copies nothing.
 
-    From JAX 0.12, XLA also optimizes it only once for all its calls with the same shapes.
+    From JAX 0.12, XLA also optimizes it only once for all its calls with the same shapes. But
+    it would gather the operands of such a call, if it may split them among several `devices`.
     """
-    run, packed = _shared(fun), pack(operands)
+    run, packed = _shared(fun, devices == 1), pack(operands)
     if _compat.BARRIERS_END_FUSIONS:
         return unpack(lax.optimization_barrier(run(*lax.optimization_barrier(packed))))
     like = jax.eval_shape(run, *packed)

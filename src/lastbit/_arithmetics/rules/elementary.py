@@ -1,18 +1,26 @@
 """The real elementary functions."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
-from lastbit._arithmetics.rules.table import computes, elementwise
+from lastbit._arithmetics.rules.table import computes, rule, stored, widened
+from lastbit._interpreter.arithmetic import Call, Value
 from lastbit._words import Words, elementary
 from lastbit._words.convert import from_integer
 from lastbit._words.fusion import apart, kernel
 
 
-def _apart(fun: Callable[..., Words]) -> Callable[..., Words]:
+@kernel
+def _apart(*operands: Words, fun: Callable[..., Words], devices: int) -> Words:
     """Every call of one shape then has the same fusions, and XLA compiles those only once."""
-    return kernel(lambda *operands: apart(fun, *operands))
+    result: Words = apart(fun, *operands, devices=devices)
+    return result
+
+
+def _applied(fun: Callable[..., Words], call: Call) -> Sequence[Value]:
+    x, *others = widened(call, in_float64=True)
+    others = [y if isinstance(y, Words) else from_integer(y, x.format) for y in others]
+    return stored(call, _apart(x, *others, fun=fun, devices=call.run.devices))
 
 
 _SAME_NAME = (
@@ -22,13 +30,8 @@ _SAME_NAME = (
 _KERNELS = {name: getattr(elementary, name) for name in _SAME_NAME.split()}
 for _name in ("asin", "acos", "atan", "atan2"):
     _KERNELS[f"{_name}pi"] = functools.partial(_KERNELS[_name], in_half_turns=True)
-_KERNELS["rem"] = elementary.remainder
-_power = _apart(elementary.power)
+_KERNELS |= {"rem": elementary.remainder, "pow": elementary.power}
 
-elementwise({name: _apart(fun) for name, fun in _KERNELS.items()}, in_float64=True)
+for _name, _fun in _KERNELS.items():
+    rule(_name)(functools.partial(_applied, _fun))
 computes("cumlogsumexp", in_float64=True)(elementary.cumlogsumexp)
-
-
-@computes("pow", in_float64=True)
-def _pow(x: Words, y: Any) -> Words:
-    return _power(x, y if isinstance(y, Words) else from_integer(y, x.format))
