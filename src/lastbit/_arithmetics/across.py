@@ -82,7 +82,7 @@ def _transpose(cotangent: Any, *operands: Any, of: Across) -> list[Any]:
         return [replace(of, dtype=aval.dtype, reverse=not of.reverse)(seed)]
 
     def linear(x: Array) -> list[Array]:
-        return [of.plain(*operands[:i], x, *operands[i + 1 :])]
+        return [of.plain(*(x if j == i else y for j, y in enumerate(operands)))]
 
     (result,) = _compat.transpose(linear, [aval], [seed])
     return [result if j == i else None for j in range(len(operands))]

@@ -160,7 +160,7 @@ def group_sums(x: Elements, over: Over) -> tuple[Array, bool]:
             return add([cut(tree, i * count, count) for i in range(size)])
 
         sums = [
-            apart(functools.partial(grouped, add), tree, devices=over.devices) for add in adders
+            apart(functools.partial(grouped, add), tree, is_local=over.is_local) for add in adders
         ]
         left = length // blocks - size * count
         return sums, [cut(tree, size * count, left)] if left else []
@@ -171,7 +171,7 @@ def group_sums(x: Elements, over: Over) -> tuple[Array, bool]:
             return from_blocks(jnp.concatenate(pieces, axis + 1), axis)
 
         arrays = [*map(_whole, arrays)]  # joining them is fast only where nothing fuses
-        return apart(join, arrays, devices=over.devices) if arrays[1:] else arrays[0]
+        return apart(join, arrays, is_local=over.is_local) if arrays[1:] else arrays[0]
 
     dtypes = x.dtypes
     adders: list[Any] = [functools.partial(_of_words, i, x.compute) for i in range(len(dtypes))]

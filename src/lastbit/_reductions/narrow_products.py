@@ -17,7 +17,8 @@ from lastbit._reductions.pieces import in_slabs
 from lastbit._words import Format, Words
 from lastbit._words.fusion import apart
 
-_SLAB = 1 << 20  # elements of a factor, whose float64 copy stays in cache
+# A tile's float64 copy of a factor stays in cache, and few tiles have a result that is in doubt.
+_TILE_OPERAND, _TILE_RESULT, _TILE_SIDE = 1 << 20, 1 << 16, 256
 _WORTH_A_BOUND = 1 << 15  # elements
 
 
@@ -50,21 +51,25 @@ def _product(
         bound = squared_bound if max(a.size, b.size) > _WORTH_A_BOUND else None
         return narrow.exactly(multiply, [a, b], count, over, dtype, bound, to_odd)
 
-    def in_parts(a: Array, b: Array) -> Array:
-        side = int(b.size > a.size)
-        large, small = (b, a) if side else (a, b)
+    def in_tiles(a: Array, b: Array) -> Array:
         frees = free_axes(a, a_summed, a_batch), free_axes(b, b_summed, b_batch)
-        if not frees[side] or large.size <= 2 * max(_SLAB, small.size):
+        extents = [[x.shape[i] for i in free] for x, free in zip((a, b), frees, strict=True)]
+        shape, side = [a.shape[i] for i in a_batch] + extents[0] + extents[1], int(b.size > a.size)
+        large, rows, others = (a, b)[side], math.prod(extents[side]), math.prod(extents[1 - side])
+        wanted = max(large.size // _TILE_OPERAND, math.prod(shape) // _TILE_RESULT) // over.devices
+        parts = min(wanted, rows // min(others, _TILE_SIDE) // over.devices)
+        if parts < 2:
             return whole(a, b)
-        axis = max(frees[side], key=lambda i: large.shape[i])
-        shape = [a.shape[i] for i in (*a_batch, *frees[0])] + [b.shape[i] for i in frees[1]]
-        place = len(a_batch) + side * len(frees[0]) + frees[side].index(axis)
-        most = -(large.shape[axis] // -(large.size // max(_SLAB, small.size)))
-        part = functools.partial(whole, a) if side else functools.partial(whole, b=b)
+        index = int(np.argmax(extents[side]))
+        axis, place = frees[side][index], len(a_batch) + side * len(frees[0]) + index
+        most = -(large.shape[axis] // math.gcd(large.shape[axis], over.devices) // -parts)
+        part = functools.partial(in_tiles, a) if side else functools.partial(in_tiles, b=b)
+        if large.shape[axis] <= most * over.devices:
+            return whole(a, b)
         result: Array = in_slabs(part, [large], [axis], shape, place, over.devices, most)
         return result
 
-    return in_parts
+    return in_tiles
 
 
 def _as_stored(x: Array, summed: Sequence[int], batch: Sequence[int]) -> tuple[Array, Any, Any]:
@@ -88,4 +93,4 @@ def narrow_product(
         return None
     factors, *axes = zip(*starmap(_as_stored, sides), strict=True)
     product = _product(tuple(axes), over, format.dtype, to_odd)
-    return Words([apart(product, *factors, devices=over.devices)], 1)
+    return Words([apart(product, *factors, is_local=over.is_local)], 1)

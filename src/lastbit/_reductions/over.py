@@ -31,6 +31,10 @@ class Over:
         own = sorted(int(axis) for axis in axes if isinstance(axis, int | np.integer))
         return cls(tuple(own), tuple(axis for axis in axes if axis not in own), groups, devices)
 
+    @property
+    def is_local(self) -> bool:
+        return self.devices == 1 and not self.names
+
     def count(self, shape: Sequence[int]) -> int:
         """The number of terms of each output."""
         members = len(self.groups[0]) if self.groups else math.prod(map(lax.axis_size, self.names))

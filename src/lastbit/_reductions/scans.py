@@ -30,13 +30,12 @@ from lastbit._words.loops import movable
 
 def running_total(x: Words, axis: int, reverse: bool, over: Over, format: Format) -> Words:
     """Every prefix's sum, which goes on `over` mapped axes. Only blocks' totals cross devices."""
-    is_local = over.devices == 1 and not over.names
 
     def whole(x: Words) -> Words:
         def real_sum(format: Format, x: Words) -> Words:
             length = x.shape[axis]
             size = slab_length(length, math.prod(x.shape), x)
-            if is_local and size < length:
+            if over.is_local and size < length:
                 return _with_carries(x, axis, reverse, size, format)
             return finish(summation(_prefixes(x.parts, axis, reverse, over)), format)
 
@@ -44,7 +43,7 @@ def running_total(x: Words, axis: int, reverse: bool, over: Over, format: Format
 
     # Cut another axis if a carry for each of its places would be large.
     other = max(range(len(x.shape)), key=lambda i: x.shape[i] * (i != axis))
-    if other == axis or (is_local and x.shape[axis] >= 4096):
+    if other == axis or (over.is_local and x.shape[axis] >= 4096):
         return whole(x)
     return in_slabs(whole, [x], [other], x.shape, other, over.devices)
 

@@ -31,7 +31,7 @@ _BINS, _PIECE = 4096, 26  # float64's signs and exponents, and half of its store
 def total(x: Words, over: Over, format: Format, divisor: Array | None = None) -> Words:
     """The sum over some axes, or its quotient by a count."""
     if divisor is None and is_small(x, over, format):
-        return Words([apart(_small_sum(over, format.dtype), x.head, devices=over.devices)], 1)
+        return Words([apart(_small_sum(over, format.dtype), x.head, is_local=over.is_local)], 1)
 
     def real_sum(format: Format, x: Words) -> Words:
         return real_total(Elements(x.parts), over, format, divisor)

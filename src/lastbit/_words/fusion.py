@@ -112,13 +112,14 @@ def _shared(fun: Callable[..., Any], is_late: bool) -> Any:
     return jax.jit(packed, inline=_compat.INLINE_LATE if is_late else False)
 
 
-def apart(fun: Callable[..., Any], *operands: Any, devices: int) -> Any:
+def apart(fun: Callable[..., Any], *operands: Any, is_local: bool) -> Any:
     """`fun(*operands)`, fused with nothing around it. Unlike a fence, it copies nothing.
 
-    From JAX 0.12, XLA also optimizes it only once for all its calls with the same shapes. But
-    it would gather the operands of such a call, if it may split them among several `devices`.
+    From JAX 0.12, XLA can also optimize it only once for all its calls with the same shapes. That
+    needs a call that `is_local` to a device: XLA would gather sharded operands, and it fails on
+    some collectives.
     """
-    run, packed = _shared(fun, devices == 1), pack(operands)
+    run, packed = _shared(fun, is_local), pack(operands)
     if _compat.BARRIERS_END_FUSIONS:
         return unpack(lax.optimization_barrier(run(*lax.optimization_barrier(packed))))
     like = jax.eval_shape(run, *packed)

@@ -11,16 +11,16 @@ from lastbit._words.fusion import apart, kernel
 
 
 @kernel
-def _apart(*operands: Words, fun: Callable[..., Words], devices: int) -> Words:
+def _apart(*operands: Words, fun: Callable[..., Words], is_local: bool) -> Words:
     """Every call of one shape then has the same fusions, and XLA compiles those only once."""
-    result: Words = apart(fun, *operands, devices=devices)
+    result: Words = apart(fun, *operands, is_local=is_local)
     return result
 
 
 def _applied(fun: Callable[..., Words], call: Call) -> Sequence[Value]:
     x, *others = widened(call, in_float64=True)
     others = [y if isinstance(y, Words) else from_integer(y, x.format) for y in others]
-    return stored(call, _apart(x, *others, fun=fun, devices=call.run.devices))
+    return stored(call, _apart(x, *others, fun=fun, is_local=call.run.devices == 1))
 
 
 _SAME_NAME = (
