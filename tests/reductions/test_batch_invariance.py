@@ -41,7 +41,13 @@ def test_elementwise_results_do_not_depend_on_the_shape():
     def fun(x):
         size = jnp.abs(x).sum(-1) * 0.05
         functions = jnp.exp, jnp.log, jnp.tanh, jax.lax.erf, lambda s: s**3 + s
-        return [f(size) for f in functions], x / jnp.sqrt(size[:, None]) * 1.7 + 0.3
+        z = jax.lax.complex(x[:, :3], x[:, 3:6])
+        return (
+            [f(size) for f in functions],
+            z * z[:, ::-1],
+            z**3,
+            x / jnp.sqrt(size[:, None]) * 1.7 + 0.3,
+        )
 
     def differs(fun):
         whole, found = jax.tree.leaves(fun(x)), 0
@@ -53,6 +59,15 @@ def test_elementwise_results_do_not_depend_on_the_shape():
 
     x = RNG.normal(size=(600, 37)).astype(np.float32)
     assert not differs(lb.with_policy(fun, EXACT)) and differs(jax.jit(fun))
+
+
+def test_explain_names_what_may_still_depend_on_shapes():
+    def fun(a):
+        return jnp.linalg.solve(a, a.sum(0)).prod()
+
+    text = EXACT.explain(fun, jnp.eye(3))
+    assert "triangular_solve is left as it is" in text and "reduce_prod is left" in text
+    assert "is left" not in lb.Policy(accumulate="float64").explain(fun, jnp.eye(3))
 
 
 def test_a_product_is_rounded_unless_it_is_cast_straight_to_a_wider_dtype():

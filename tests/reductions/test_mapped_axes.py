@@ -110,6 +110,22 @@ def test_integers_add_as_in_jax():
     jax.tree.map(np.testing.assert_array_equal, jax.jit(WAYS["4"])(x, IDS), plain_sums(x, IDS))
 
 
+@pytest.mark.parametrize("name", ["int8", "bool"])
+def test_narrow_integers_keep_their_dtype(name):
+    def both(x, name=None):
+        return lb.dot(x, x, axis_name=name), lb.cumsum(x, axis_name=name)
+
+    x = (15 * jnp.arange(8)).astype(name)
+    product, prefixes = jax.vmap(lambda x: both(x, "i"), axis_name="i")(x.reshape(4, 2))
+    for found, wanted in ((product[0], jnp.dot(x, x)), (prefixes.ravel(), jnp.cumsum(x))):
+        np.testing.assert_array_equal(found, wanted, strict=True)
+
+
+def test_an_axis_is_named_once():
+    with pytest.raises(ValueError, match="each axis once"):
+        lb.sum(X, axis_name=("i", "i"))
+
+
 def test_a_running_sum_needs_its_axes_from_the_outside_in():
     def nested(names):
         inner = jax.vmap(lambda x: lb.cumsum(x, axis_name=names), axis_name="j")

@@ -49,14 +49,15 @@ class Across:
 
     def plain(self, x: Array, other: Any = None) -> Array:
         """In ordinary primitives."""
-        over = Over(names=self.names)
+        over = Over((1,), self.names)
         if self.kind == "dot":
             return over.across(lax.dot_general(x, other, PRODUCT, self.precision, self.dtype))
         x = x.astype(self.dtype)
         if self.kind == "segment_sum":
             zeros = jnp.zeros((x.shape[0], self.segments, x.shape[2]), x.dtype)
             return over.across(lax.scatter_add(zeros, other, x, SEGMENTS, mode=self.mode))
-        return lax.cumsum(x, 1, self.reverse) + over.before(x.sum(1, keepdims=True), self.reverse)
+        totals = over.spread(lax.reduce_sum(x, (1,)))
+        return lax.cumsum(x, 1, self.reverse) + over.before(totals, self.reverse)
 
 
 @across_p.def_effectful_abstract_eval

@@ -15,7 +15,7 @@ import numpy as np
 from lastbit import _compat
 from lastbit._arithmetics.accumulating import EXACT, PAIRS, accumulator_name
 from lastbit._arithmetics.per_site import PerSite, Treatments
-from lastbit._arithmetics.pinning import needs_pinning
+from lastbit._arithmetics.pinning import is_out_of_reach, needs_pinning
 from lastbit._arithmetics.rules.exact_sums import EXACT_SUMS, OWN_SUMS
 from lastbit._arithmetics.treatments import (
     HELD_WIDE,
@@ -71,9 +71,16 @@ class Policy:
         shape, values = ArgumentSplitter(fun).split(args, kwargs)
         arithmetic = PerSite(_Policies((self,)))
         jaxpr = _compat.without_dead_code(jax.make_jaxpr(shape.flat(fun))(*values))
-        sites = sites_of(arithmetic.prepare(jaxpr))
+        sites = list(sites_of(arithmetic.prepare(jaxpr)))
         treated = ((site, arithmetic.treatment(site)) for site in sites)
         changes = [(site, _describe(site, t)) for site, t in treated if t not in (KEEP, PINNED)]
+        if self.accumulate == EXACT:
+            left = (
+                s
+                for s in sites
+                if is_out_of_reach(s) and (not self.scope or s.is_in_scope(self.scope))
+            )
+            changes += [(s, f"{s.name} is left as it is, and may depend on shapes") for s in left]
         return _by_line(changes) or "The policy changes nothing."
 
 

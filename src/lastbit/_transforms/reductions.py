@@ -64,7 +64,10 @@ def _axes(axis: Axis) -> tuple[int, ...] | None:
 def _names(axis_name: Any) -> tuple[Hashable, ...]:
     if axis_name is None:
         return ()
-    return tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
+    names = tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
+    if len(set(names)) < len(names):
+        raise ValueError(f"axis_name must list each axis once, and this is {names}.")
+    return names
 
 
 def _no_out(out: None) -> None:
@@ -278,7 +281,7 @@ def _dot(a: Any, b: Any, *, names: Any, **options: Any) -> Array:
 
 
 def _added_over(names: Any, x: Array) -> Array:
-    return lax.psum(x, names) if names else x
+    return lax.psum(x, names).astype(x.dtype) if names else x
 
 
 def dot(
