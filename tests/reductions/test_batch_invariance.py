@@ -61,6 +61,18 @@ def test_elementwise_results_do_not_depend_on_the_shape():
     assert not differs(lb.with_policy(fun, EXACT)) and differs(jax.jit(fun))
 
 
+def test_a_16_bit_rounding_is_never_skipped():
+    a, b = (RNG.normal(size=20_000).astype(jnp.bfloat16) for _ in "ab")
+
+    def fun(a, b):
+        return (a * b).astype("float32"), lb.segment_sum(
+            (a * b)[:, None], np.arange(20_000) % 50, 50
+        )
+
+    jax.tree.map(same_floats, lb.with_policy(fun, EXACT)(a, b), fun(jnp.asarray(a), b))
+    same_floats(jax.jit(fun)(a, b)[1], fun(jnp.asarray(a), b)[1])
+
+
 def test_explain_names_what_may_still_depend_on_shapes():
     def fun(a):
         return jnp.linalg.solve(a, a.sum(0)).prod()

@@ -9,6 +9,7 @@ import functools
 
 from jax import Array, lax
 
+from lastbit._arithmetics.native import is_float_cast
 from lastbit._formats import FLOAT64, is_complex
 from lastbit._interpreter.arithmetic import Arithmetic, Call, has_float_dtype, leave
 from lastbit._interpreter.plain import Plain
@@ -35,6 +36,8 @@ _MOST_FACTORS = 16  # of a complex power that is multiplied out
 def needs_pinning(site: Site) -> bool:
     """A 16-bit result is rounded from float32 at once, and so nothing fuses with it."""
     dtype = site.out_avals[0].dtype
+    if is_float_cast(site):  # XLA may skip the rounding before it
+        return site.in_avals[0].dtype.itemsize == 2 < dtype.itemsize
     may_fuse = site.name in _MAY_FUSE and dtype.itemsize >= 4
     return may_fuse or site.name in _APPROXIMATED or site.name == "div"
 
@@ -42,6 +45,12 @@ def needs_pinning(site: Site) -> bool:
 def is_out_of_reach(site: Site) -> bool:
     """Whether it combines many elements, in an order that no policy fixes."""
     return site.name in _IN_THEIR_OWN_ORDER
+
+
+def _kept(x: Array) -> Array:
+    """With its rounding, and the sign of a NaN."""
+    head: Array = Arithmetic.enter(Plain(), x).head
+    return head
 
 
 def _complex_product(a: Array, b: Array) -> Array:
@@ -60,10 +69,8 @@ def _complex(call: Call, arrays: list[Array]) -> Array:
 
 def pinned(call: Call) -> Words:
     """A function runs in float64, where its versions differ by far less than a narrower ulp."""
-    arrays, dtype = (
-        list(map(leave, call.operands, call.site.in_avals)),
-        call.site.out_avals[0].dtype,
-    )
+    dtype, given = call.site.out_avals[0].dtype, map(leave, call.operands, call.site.in_avals)
+    arrays = [_kept(x) if has_float_dtype(x) and x.dtype.itemsize == 2 else x for x in given]
     if is_complex(dtype):
         result = _complex(call, arrays)
     elif call.site.name == "div":
@@ -73,5 +80,4 @@ def pinned(call: Call) -> Words:
         result = call.bind(*wide)[0].astype(dtype)
     else:
         (result,) = call.bind(*arrays)
-    stored: Words = Arithmetic.enter(Plain(), result)
-    return stored
+    return Words([_kept(result)], 1)

@@ -54,6 +54,8 @@ def _are_alike(own: _compat.Equation, other: _compat.Equation) -> bool:
     """Whether two equations differ at most in their operands, or in the place of a slice."""
     if own.primitive is not other.primitive or own.ctx != other.ctx or own.effects:
         return False
+    if _compat.scope_names(own) != _compat.scope_names(other):  # a policy may keep to one
+        return False
     if [v.aval for v in own.invars + own.outvars] != [v.aval for v in other.invars + other.outvars]:
         return False
     if _is_window(own) and _is_window(other):

@@ -19,7 +19,14 @@ from lastbit._reductions.over import Over
 from lastbit._reductions.pieces import two_sums
 from lastbit._reductions.windows import highest
 from lastbit._words import Format, Words
-from lastbit._words.error_free import exponent, from_bits, ordered_sum, power_of_two, to_bits
+from lastbit._words.error_free import (
+    exponent,
+    from_bits,
+    ordered_sum,
+    power_of_two,
+    rounded,
+    to_bits,
+)
 from lastbit._words.subnormals import to_float64
 
 Map = Callable[..., Array]  # linear in each of its one or two float64 arguments
@@ -85,11 +92,11 @@ def in_two_slices(
     place = highest(tops) + 1 - bits
 
     def units(x: Array) -> Array:
-        return x.astype(FLOAT64) * power_of_two(-place, FLOAT64)
+        return rounded(x).astype(FLOAT64) * power_of_two(-place, FLOAT64)
 
     def lower(x: Array) -> Array:
         rest = (units(x) - _nearest(units(x))) * 2.0**bits
-        is_flushed = is_below(widen_small(x), 2.0**-126)
+        is_flushed = is_below(x if x.dtype == jnp.bfloat16 else x.astype(FLOAT32), 2.0**-126)
         return jnp.where((_nearest(rest) != rest) | is_flushed, np.nan, rest)
 
     high, low = two_sums(total, lambda x: _nearest(units(x)), lower)

@@ -132,7 +132,10 @@ def apart(fun: Callable[..., Any], *operands: Any, is_local: bool) -> Any:
         always, packed = lax.optimization_barrier((jnp.bool_(True), packed))
         return lax.cond(always, run, never, *packed)
 
-    return unpack(lax.platform_dependent(*packed, cpu=on_cpu, default=run))
+    def elsewhere(*packed: Any) -> Any:
+        return run(*lax.optimization_barrier(packed))  # which keeps a 16-bit rounding
+
+    return unpack(lax.platform_dependent(*packed, cpu=on_cpu, default=elsewhere))
 
 
 def _upstream(values: Sequence[Any], module: Any) -> tuple[int, bool]:
