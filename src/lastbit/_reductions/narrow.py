@@ -19,6 +19,7 @@ from lastbit._reductions.over import Over
 from lastbit._reductions.pieces import two_sums
 from lastbit._reductions.windows import highest
 from lastbit._words import Format, Words
+from lastbit._words.elementary.finite import nearest_integer
 from lastbit._words.error_free import (
     exponent,
     from_bits,
@@ -95,11 +96,11 @@ def in_two_slices(
         return rounded(x).astype(FLOAT64) * power_of_two(-place, FLOAT64)
 
     def lower(x: Array) -> Array:
-        rest = (units(x) - _nearest(units(x))) * 2.0**bits
+        rest = (units(x) - nearest_integer(units(x))) * 2.0**bits
         is_flushed = is_below(x if x.dtype == jnp.bfloat16 else x.astype(FLOAT32), 2.0**-126)
-        return jnp.where((_nearest(rest) != rest) | is_flushed, np.nan, rest)
+        return jnp.where((nearest_integer(rest) != rest) | is_flushed, np.nan, rest)
 
-    high, low = two_sums(total, lambda x: _nearest(units(x)), lower)
+    high, low = two_sums(total, lambda x: nearest_integer(units(x)), lower)
     value = _sum_to_odd(high, low * 2.0**-bits) * power_of_two(place, FLOAT64)
     return _rounded(value, dtype, to_odd=False), jnp.isfinite(low).all()
 
@@ -124,7 +125,7 @@ def _is_in_doubt(rough: Array, squared_error: Array, dtype: np.dtype) -> Array:
 def _rounded(x: Array, dtype: np.dtype, to_odd: bool) -> Array:
     """As `_formats.bits.encode` gives it, in a third of the operations."""
     info, (units, field) = jnp.finfo(dtype), _in_ulps(x, dtype)
-    whole = lax.floor(units) if to_odd else _nearest(units)
+    whole = lax.floor(units) if to_odd else nearest_integer(units)
     kept = whole.astype(np.int32) | (whole < units) if to_odd else whole.astype(np.int32)
     infinity = (2**info.nexp - 1) << info.nmant
     size = ((field - (1023 + info.minexp)) << info.nmant) + kept
@@ -154,7 +155,7 @@ def _by_slices(
 
     def piece(x: Array, place: Array) -> Array:
         units = x * power_of_two(-place, FLOAT64)
-        return _nearest(units) - _nearest(units * shrink) * base
+        return nearest_integer(units) - nearest_integer(units * shrink) * base
 
     def step(state: tuple[Array, Array]) -> tuple[Array, Array]:
         """Adds one product of slices to its column, which holds those of equal weight."""
@@ -162,7 +163,7 @@ def _by_slices(
         places = low_i + i * bits, low_j + j * bits
         total = sums.real + fun(*map(piece, factors, places))
         # The digit is balanced about zero, so no later one can cancel what lies below it.
-        carry = _nearest(total * jnp.where(i + j < last_i + last_j, shrink, 0))
+        carry = nearest_integer(total * jnp.where(i + j < last_i + last_j, shrink, 0))
         digit = (total - carry * base) * power_of_two(places[0] + places[1], FLOAT64)
         lower = _sum_to_odd(digit, sums.imag)
         goes_on = (i < last_i) & (j > 0)
@@ -181,7 +182,3 @@ def _sum_to_odd(larger: Array, smaller: Array) -> Array:
     head, rest = ordered_sum(larger, smaller)
     sign, zero = head * rest, jnp.zeros_like(head)
     return from_bits((to_bits(head) - (sign < zero)) | (sign != zero), FLOAT64)
-
-
-def _nearest(x: Array) -> Array:
-    return lax.round(x, lax.RoundingMethod.TO_NEAREST_EVEN)

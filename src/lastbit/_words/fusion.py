@@ -88,12 +88,14 @@ def _for_the_cpu(name: str, lowering: Callable[..., Any], cacheable: bool) -> co
     return primitive
 
 
-def _on_each_number(primitive: core.Primitive, tree: Any) -> Any:
+def _on_packed_numbers(fun: Callable[[list[Array]], Sequence[Array]], tree: Any) -> Any:
+    """`tree`, packed, with `fun` applied to the arrays that store each number."""
+
     def bound(number: Any) -> Any:
         leaves, structure = jax.tree.flatten(number)
-        return jax.tree.unflatten(structure, primitive.bind(*leaves))
+        return jax.tree.unflatten(structure, fun(leaves))
 
-    return tree_map(bound, tree)
+    return tree_map(bound, pack(tree))
 
 
 _fence_p = _for_the_cpu("lastbit_fence", mlir.lower_fun(_fence_group), True)
@@ -101,7 +103,7 @@ _fence_p = _for_the_cpu("lastbit_fence", mlir.lower_fun(_fence_group), True)
 
 def fence(tree: Any) -> Any:
     """`tree`, computed and stored before anything that reads it."""
-    return unpack(_on_each_number(_fence_p, pack(tree)))
+    return unpack(_on_packed_numbers(lambda arrays: _fence_p.bind(*arrays), tree))
 
 
 @functools.lru_cache
@@ -206,12 +208,7 @@ def jointly(arrays: Sequence[Array]) -> Sequence[Array]:
 
 def pack_results(tree: Any) -> Any:
     """`pack`, for numbers that are about to be stored."""
-
-    def packed(number: Any) -> Any:
-        leaves, structure = jax.tree.flatten(pack(number))
-        return jax.tree.unflatten(structure, jointly(leaves))
-
-    return tree_map(packed, tree)
+    return _on_packed_numbers(jointly, tree)
 
 
 def guard(operands: Any, cost: int) -> Any:

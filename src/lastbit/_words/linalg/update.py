@@ -1,12 +1,11 @@
 """The step that all eliminations spend their time in."""
 
-import jax.numpy as jnp
 from jax import Array
 
 from lastbit import _compat
 from lastbit._formats import FLOAT64
 from lastbit._words.container import Words, make_complex
-from lastbit._words.error_free import from_bits, product, settle, to_bits, two_sum
+from lastbit._words.error_free import from_bits, multiply_add, product, settle, to_bits, two_sum
 from lastbit._words.fusion import kernel
 
 
@@ -17,7 +16,7 @@ def _halves(x: Array) -> tuple[Array, Array]:
 
 def _product_error(x: Array, y: Array, rounded: Array) -> Array:
     if _compat.fma is not None:
-        return _compat.fma(*jnp.broadcast_arrays(x, y, -rounded))
+        return multiply_add(x, y, -rounded)
     (x1, x2), (y1, y2) = _halves(x), _halves(y)
     return (((x1 * y1 - rounded) + x1 * y2) + x2 * y1) + x2 * y2
 
