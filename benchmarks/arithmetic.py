@@ -32,6 +32,7 @@ WORK = {
     ("multiply", 2): (operator.mul, 0.8, 1.2),
     ("divide", 2): (operator.truediv, 0.8, 1.2),
     ("horner", 2): (horner, 4, 10),
+    ("sum", 2): (lambda x, _: x.sum(), "2 over xprec", "8 over xprec"),
     ("add", 4): (operator.add, 2, 5),
     ("multiply", 4): (operator.mul, 1.2, 4),
 }
@@ -75,15 +76,18 @@ def measure(name: str, words: int, qd: ctypes.CDLL | None) -> None:
     }
     flops = jax.jit(extended).lower(*operands).compile().cost_analysis()["flops"]
     ours = runs["lastbit"]()
-    if qd:
+    if hasattr(qd, f"{name}_{words}"):
         runs["QD"] = in_qd(getattr(qd, f"{name}_{words}"), *operands)
         theirs = lb.DoubleDouble.from_words(*runs["QD"]().T)
         assert abs(ours / theirs - 1).max() < 1e-14**words, "they must compute the same thing"
     if words == 2:
         runs["xprec"] = functools.partial(fun, *map(to_xprec, operands))
-    runs["copy"] = copy_of(*operands[: 1 + (fun is not horner)])
+        difference = (to_xprec(ours) / runs["xprec"]() - 1).astype(float)
+        assert np.abs(difference).max() < 1e-27, "the two must compute the same thing"
+    runs["copy"] = copy_of(*operands[: 1 + (name not in ("horner", "sum"))])
     times = dict(zip(runs, race(*runs.values(), rounds=9), strict=True))
-    limit = max(times["copy"], flops / peak_flops())
+    moving = times["copy"] / (1 + (name == "sum"))  # a sum writes nothing
+    limit = max(moving, flops / peak_flops())
     pairs = ("QD", "lastbit"), ("QD", "512"), ("xprec", "lastbit")
     speed_ups = (f"{times[a] / times[b]:.2f}" if a in times else "-" for a, b in pairs)
     row(name, words, milliseconds(times["lastbit"]), milliseconds(limit), *speed_ups, floor, goal)
